@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm import ir, sym, tirx
+from tvm import ir, te, tirx
 from tvm.tirx import Expr, Var
+
+from topi_ext import sizes
+from topi_ext.sizes import Extent
 
 INDEX = "int64"
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
@@ -19,11 +22,9 @@ _BINARY = frozenset((*ARITHMETIC, *COMPARISONS, *_BITWISE, tirx.And, tirx.Or))
 _UNARY = frozenset((tirx.Not, tirx.BitwiseNot))
 
 Index = Any
-"""An int or an int64 expression."""
+"""An int, a free size or an int64 expression."""
 
-
-def index(value: Index) -> Expr:
-    return tirx.IntImm(INDEX, value) if isinstance(value, int) else value
+index = sizes.to_tir
 
 
 def index_var(name: str) -> Var:
@@ -52,8 +53,12 @@ def buffer(name: str, size: Index, dtype: str, scope: str = "global") -> Var:
     return tirx.decl_buffer((index(size),), dtype, name, scope=scope, layout=None)
 
 
-def size_of(flat: Var) -> int:
-    return int(flat.shape[0])
+def size_of(flat: Var) -> Extent:
+    return sizes.of_shape(flat.shape)[0]
+
+
+def typical_size(flat: Var) -> int:
+    return sizes.typical(size_of(flat))
 
 
 def load(flat: Var, offset: Index) -> Expr:
@@ -108,6 +113,17 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         node = stack.pop()
         yield node
         stack.extend(reversed(children(node)))
+
+
+def spelling(node: Expr) -> Hashable:
+    """Equal for expressions that are written the same."""
+    kind = type(node)
+    if parts := children(node):
+        head = node.op if kind is ir.Call else hash(node.source) if kind is ir.TensorLoad else kind
+        return (head, *map(spelling, parts))
+    if isinstance(node, te.Tensor):
+        return node.op, node.value_index
+    return node.value if isinstance(node, tirx.IntImm | tirx.FloatImm) else hash(node)
 
 
 def loads(*roots: Expr) -> list[Expr]:
@@ -169,7 +185,7 @@ def guards(*roots: Expr) -> list[Expr]:
     return [parts[0] for parts in found if parts and is_positional(parts[0])]
 
 
-def simplify(root: Expr, analyzer: sym.Analyzer, *, offsets: bool = True) -> Expr:
+def simplify(root: Expr, analyzer: Any, *, offsets: bool = True) -> Expr:
     """Decide the guards that can be and tidy the offsets, but leave arithmetic on data alone."""
 
     def rule(node: Expr) -> Expr | None:
@@ -190,13 +206,13 @@ def simplify(root: Expr, analyzer: sym.Analyzer, *, offsets: bool = True) -> Exp
 class Linear:
     """An index as `constant + sum(stride * variable)` plus terms that aren't linear."""
 
-    strides: dict[Var, int] = field(default_factory=dict)
-    constant: int = 0
+    strides: dict[Var, Extent] = field(default_factory=dict)
+    constant: Extent = 0
     others: list[Expr] = field(default_factory=list)
 
     def stride(self, var: Var) -> int | None:
-        """How far the index moves per step of `var`; None if that varies."""
-        return None if var in variables(*self.others) else self.strides.get(var, 0)
+        """How far the index typically moves per step of `var`; None if that varies."""
+        return None if var in variables(*self.others) else sizes.typical(self.strides.get(var, 0))
 
 
 def linear(root: Expr) -> Linear:
@@ -205,16 +221,16 @@ def linear(root: Expr) -> Linear:
     while terms:
         node, scale = terms.pop()
         kind = type(node)
-        if kind is tirx.IntImm:
-            result.constant += scale * node.value
+        if (size := sizes.from_tir(node)) is not None:
+            result.constant += scale * size
         elif kind is Var:
             result.strides[node] = result.strides.get(node, 0) + scale
         elif kind is tirx.Add or kind is tirx.Sub:
             terms += [(node.a, scale), (node.b, scale if kind is tirx.Add else -scale)]
-        elif kind is tirx.Mul and type(node.b) is tirx.IntImm:
-            terms.append((node.a, scale * node.b.value))
-        elif kind is tirx.Mul and type(node.a) is tirx.IntImm:
-            terms.append((node.b, scale * node.a.value))
+        elif kind is tirx.Mul and (size := sizes.from_tir(node.b)) is not None:
+            terms.append((node.a, scale * size))
+        elif kind is tirx.Mul and (size := sizes.from_tir(node.a)) is not None:
+            terms.append((node.b, scale * size))
         elif kind is tirx.Cast and (dtype_of(node.value), dtype_of(node)) == ("int32", INDEX):
             terms.append((node.value, scale))
         else:
@@ -223,7 +239,7 @@ def linear(root: Expr) -> Linear:
 
 
 def stride(access: Expr, var: Var) -> int | None:
-    """How many elements a load moves per step of `var`; None if that varies."""
+    """How many elements a load typically moves per step of `var`; None if that varies."""
     return linear(access.indices[0]).stride(var)
 
 
@@ -234,7 +250,7 @@ def ravel(indices: Sequence[Index], extents: Sequence[Index]) -> Expr:
     return flat
 
 
-def unravel(flat: Index, extents: Sequence[int]) -> list[Expr]:
+def unravel(flat: Index, extents: Sequence[Extent]) -> list[Expr]:
     indices = []
     rest = index(flat)
     for extent in reversed(extents[1:]):
@@ -251,5 +267,5 @@ def conjunction(terms: Sequence[Expr]) -> Expr:
     return functools.reduce(tirx.And, terms) if terms else tirx.const(True)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: Extent, b: Extent) -> Extent:
+    return (a + b - 1) // b

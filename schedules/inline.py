@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm import ir, te, tirx
+from tvm import te, tirx
 from tvm.tirx import Expr, Var
 
 from schedules import expr, tensors
 from schedules.nest import Axis, Reduction, analyzer_over, is_plain_addition
 from schedules.translate import Translator, Values, exact_identity
+from topi_ext import sizes
 from topi_ext.transform import shape_of
 
 
@@ -20,7 +21,7 @@ class Memory:
     """Where a tensor lives. `order` lists its axes from the slowest in memory to the fastest."""
 
     buffer: Var
-    shape: tuple[int, ...]
+    shape: tuple[sizes.Extent, ...]
     order: tuple[int, ...]
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
@@ -40,12 +41,12 @@ class Inliner(Translator):
         self.reduction: Reduction | None = None
         self.reduced: te.Tensor | None = None
         self._total: Expr | None = None
-        indices = [axis.var if axis.extent > 1 else expr.index(0) for axis in self.axes]
+        indices = [expr.index(0) if axis.is_single else axis.var for axis in self.axes]
         self.value = self.scoped(lambda: self._expand(root, indices))
 
     def _read(self, tensor: te.Tensor, indices: list[Expr]) -> Expr:
         key = tensors.key(tensor)
-        if 0 in shape_of(tensor):
+        if tensors.is_empty(tensor):
             return tirx.const(0, str(tensor.dtype.dtype))  # under a guard that never holds
         if key in self._memory:
             memory = self._memory[key]
@@ -67,7 +68,7 @@ class Inliner(Translator):
         node = tensors.body_of(tensor)
         combiner = node.combiner
         identities = [exact_identity(each) for each in combiner.identity_element]
-        if any(int(axis.dom.extent) == 0 for axis in node.axis):
+        if any(sizes.same(extent, 0) for extent in tensors.extents(node.axis)):
             return identities[node.value_index]
         axes = self._open(node.axis, values := dict(values))
 
@@ -102,10 +103,10 @@ class Inliner(Translator):
 
     def _open(self, domains: Sequence[tirx.IterVar], values: dict[Var, Expr]) -> tuple[Axis, ...]:
         axes = []
-        for domain in domains:
+        for domain, extent in zip(domains, tensors.extents(domains), strict=True):
             values[domain.var] = self.index(domain.dom.min, values)
-            if int(domain.dom.extent) > 1:
-                axes.append(axis := Axis.new("k", int(domain.dom.extent)))
-                self._analyzer.bind(axis.var, ir.Range(expr.index(0), expr.index(axis.extent)))
+            if not sizes.same(extent, 1):
+                axes.append(axis := Axis.new("k", extent))
+                self._analyzer.assume(axis.var, extent)
                 values[domain.var] += axis.var
         return tuple(axes)

@@ -7,11 +7,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import tvm_ffi
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 from tvm.tirx import Expr, ForKind, Stmt, Var
 
 from schedules import expr
 from schedules.expr import Index
+from schedules.indices import Analyzer
+from topi_ext import sizes
+from topi_ext.sizes import Extent
+
+SIZES = expr.buffer("sizes", 1 << 30, expr.INDEX)
+"""The values of the free sizes in a call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,26 +25,40 @@ class Phase:
     """`body`, for each `task` below `tasks`, in any order and on any thread."""
 
     task: Var
-    tasks: int
+    tasks: Extent
     body: Stmt
     writes: tuple[Var, ...]
     scratch: tuple[Var, ...] = ()
     """Buffers that each thread has its own copy of."""
     on_gpu: bool = False
-    """Then it is one task, and `body` is a kernel, which binds its own threads."""
+    """Then `body` is a kernel, which binds its own threads, and its blocks are the tasks."""
 
     @property
     def buffers(self) -> list[Var]:
         """The buffers that all threads share, those written first."""
         used = filter(tirx.is_buffer_var, tirx.analysis.undefined_vars(self.body))
-        return [*self.writes, *(b for b in used if b not in {*self.writes, *self.scratch})]
+        read = [b for b in used if b not in {*self.writes, *self.scratch}]
+        is_sized = sizes.variables(
+            self.body, expr.index(self.tasks), *(x.shape for x in (*self.writes, *read))
+        )
+        return [*self.writes, *read, *([SIZES] if is_sized else ())]
+
+
+def with_sizes(body: Stmt, slot_of: Callable[[Extent], int]) -> Stmt:
+    """Have it load the free sizes that it mentions."""
+    loads = []
+    for var in sizes.variables(body):
+        value = expr.load(SIZES, slot_of(size := sizes.from_tir(var)))
+        # The bound lets a division by it ignore signs.
+        loads.append(tirx.Bind(var, tirx.max(value, 1) if sizes.at_least(size, 1) else value))
+    return _sequence([*loads, body])
 
 
 class Loops:
     """Collects statements. `analyzer` knows the range of every loop opened so far."""
 
     def __init__(self) -> None:
-        self.analyzer = sym.Analyzer()
+        self.analyzer = Analyzer()
         self._blocks: list[list[Stmt]] = [[]]
         self._scratch: list[Var] = []
         self._outside_lanes: list[Stmt] | None = None
@@ -118,7 +138,7 @@ class Loops:
         self.emit(on_stack(buffer))
         return buffer
 
-    def scratch(self, name: str, size: int, dtype: str) -> Var:
+    def scratch(self, name: str, size: Extent, dtype: str) -> Var:
         self._scratch.append(expr.buffer(name, size, dtype))
         return self._scratch[-1]
 
@@ -134,7 +154,7 @@ class Loops:
         return var
 
     def assume(self, var: Var, extent: Index) -> None:
-        self.analyzer.bind(var, ir.Range(expr.index(0), expr.index(extent)))
+        self.analyzer.assume(var, extent)
 
     @contextmanager
     def _block(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
@@ -217,12 +237,12 @@ class Loops:
         self.emit(tirx.DeclBuffer(buffer, data=tirx.buffer_data(of)))
         return buffer
 
-    def cases(self, position: Expr, counts: Sequence[tuple[int, int]]) -> Iterator[int]:
+    def cases(self, position: Expr, counts: Sequence[tuple[Extent, Extent]]) -> Iterator[Extent]:
         """Specialise on a size: `counts` says how many consecutive positions have each.
 
         The body of the caller's `for` is written once per size, under the test that selects it.
         """
-        (count, size), *rest = [(count, size) for count, size in counts if count and size]
+        (count, size), *rest = [x for x in counts if not sizes.same(x[0] * x[1], 0)]
         if not rest:
             yield size
             return
@@ -231,8 +251,15 @@ class Loops:
         with self.otherwise():
             yield from self.cases(position - count, rest)
 
-    def vectors(self, extent: int, lanes: int, kind: ForKind = ForKind.SERIAL) -> Iterator[Expr]:
+    def vectors(self, extent: Index, lanes: int, kind: ForKind = ForKind.SERIAL) -> Iterator[Expr]:
         """Cover `extent` with whole vectors and then a shorter one, yielding the position."""
+        if not isinstance(extent, int):
+            count = self.let("vectors", extent // lanes)
+            with self.loop("vector", count) as vector, self.vector(lanes) as lane:
+                yield vector * lanes + lane
+            with self.loop("rest", extent - count * lanes) as rest:
+                yield count * lanes + rest
+            return
         whole, rest = divmod(extent, lanes)
         if whole:
             with self.loop("vector", whole, kind) as vector, self.vector(lanes) as lane:
@@ -245,7 +272,7 @@ class Loops:
         (block,) = self._blocks
         return _sequence(block)
 
-    def phase(self, task: Var, tasks: int, *writes: Var) -> Phase:
+    def phase(self, task: Var, tasks: Extent, *writes: Var) -> Phase:
         return Phase(task, tasks, self.finish(), writes, tuple(self._scratch))
 
 

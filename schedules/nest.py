@@ -7,25 +7,49 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from schedules import expr
 from schedules.expr import Index
+from schedules.indices import Analyzer
+from topi_ext import sizes
+from topi_ext.sizes import Extent
 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
     var: Var
-    extent: int
+    extent: Extent
 
     @staticmethod
-    def new(name: str, extent: int) -> Axis:
+    def new(name: str, extent: Extent) -> Axis:
         return Axis(expr.index_var(name), extent)
 
+    @property
+    def is_fixed(self) -> bool:
+        return sizes.is_fixed(self.extent)
 
-def volume(axes: Iterable[Axis]) -> int:
+    @property
+    def is_single(self) -> bool:
+        return sizes.same(self.extent, 1)
+
+    @property
+    def typical(self) -> int:
+        return sizes.typical(self.extent)
+
+
+def volume(axes: Iterable[Axis]) -> Extent:
     return math.prod(axis.extent for axis in axes)
+
+
+def typical_volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.typical for axis in axes)
+
+
+def sure_volume(axes: Iterable[Axis]) -> int:
+    """A free size may be 1, as a batch often is."""
+    return volume(axis for axis in axes if axis.is_fixed)
 
 
 def flat_index(axes: Sequence[Axis]) -> Expr:
@@ -38,10 +62,10 @@ def positions(axes: Sequence[Axis], flat: Index) -> dict[Var, Index]:
     return {axis.var: position for axis, position in zip(axes, indices, strict=True)}
 
 
-def analyzer_over(axes: Iterable[Axis]) -> sym.Analyzer:
-    analyzer = sym.Analyzer()
+def analyzer_over(axes: Iterable[Axis]) -> Analyzer:
+    analyzer = Analyzer()
     for axis in axes:
-        analyzer.bind(axis.var, ir.Range(expr.index(0), expr.index(axis.extent)))
+        analyzer.assume(axis.var, axis.extent)
     return analyzer
 
 
@@ -105,7 +129,13 @@ class Nest:
         return (*self.sources, self.value)
 
     @property
-    def operations(self) -> int:
+    def is_fixed(self) -> bool:
+        """Whether it is the same for all sizes."""
+        axes = (*self.axes, *self.reduce_axes)
+        return all(axis.is_fixed for axis in axes) and not sizes.variables(*self.expressions)
+
+    @property
+    def operations(self) -> Extent:
         """Arithmetic on data, with a call such as `exp` counted as one."""
         per_step = _arithmetic(*self.sources) + bool(self.reduction)
         return volume(self.axes) * (per_step * volume(self.reduce_axes) + _arithmetic(self.value))
@@ -113,7 +143,7 @@ class Nest:
     def main_load(self) -> Expr | None:
         """The load that moves the most memory."""
         accesses = expr.loads(*(self.sources or (self.value,)))
-        return max(accesses, key=lambda access: expr.size_of(access.source), default=None)
+        return max(accesses, key=lambda access: expr.typical_size(access.source), default=None)
 
     def map(self, change: Callable[[Expr], Expr]) -> Nest:
         reduction = self.reduction and replace(
@@ -165,21 +195,23 @@ def split_at_divisions(nest: Nest) -> Nest:
     while found := _next_split(nest):
         axis, factor = found
         name = axis.var.name
-        parts = (Axis.new(name, axis.extent // factor), Axis.new(name, factor))
+        parts = (Axis.new(name, sizes.exact_quotient(axis.extent, factor)), Axis.new(name, factor))
         nest = nest.replace_axis(axis, parts, flat_index(parts)).simplified()
     return nest
 
 
-def _next_split(nest: Nest) -> tuple[Axis, int] | None:
+def _next_split(nest: Nest) -> tuple[Axis, Extent] | None:
     axes = {axis.var: axis for axis in (*nest.axes, *nest.reduce_axes)}
     for node in expr.walk(*nest.expressions):
-        if isinstance(node, expr.DIVISIONS) and type(node.b) is tirx.IntImm:
-            dividend = expr.linear(node.a)
-            for var, step in dividend.strides.items():
-                if var not in axes or step <= 0 or node.b.value % step:
+        if isinstance(node, expr.DIVISIONS) and (divisor := sizes.from_tir(node.b)) is not None:
+            for var, step in expr.linear(node.a).strides.items():
+                if var not in axes or not sizes.at_least(step, 1):
                     continue
-                factor = node.b.value // step
-                if 1 < factor < axes[var].extent and axes[var].extent % factor == 0:
+                factor = sizes.exact_quotient(divisor, step)
+                if factor is None or sizes.same(factor, 1) or not sizes.at_least(factor, 1):
+                    continue
+                rest = sizes.exact_quotient(axes[var].extent, factor)
+                if rest is not None and not sizes.same(rest, 1):
                     return axes[var], factor
     return None
 
@@ -203,8 +235,8 @@ def contiguous_runs(axes: Sequence[Axis], *roots: Expr) -> list[list[Axis]]:
     runs = [list(axes[:1])] if axes else []
     for outer, inner in itertools.pairwise(axes):
         if irregular.isdisjoint((outer.var, inner.var)) and all(
-            offset.strides.get(outer.var, 0) == offset.strides.get(inner.var, 0) * inner.extent
-            for offset in offsets
+            sizes.same(x.strides.get(outer.var, 0), x.strides.get(inner.var, 0) * inner.extent)
+            for x in offsets
         ):
             runs[-1].append(inner)
         else:

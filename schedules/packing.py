@@ -24,7 +24,9 @@ def repack(nest: Nest, constants: Collection[Var]) -> tuple[Nest, list[Nest]]:
         axes = [a for a in (*nest.axes[:-1], *nest.reduce_axes, nest.axes[-1]) if a.var in used]
         is_gathered = expr.stride(node, nest.axes[-1].var) not in (0, 1)
         is_by_position = len(axes) == len(used) and len(expr.loads(node)) == 1
-        if not (is_gathered and is_by_position and volume(axes) <= expr.size_of(node.source)):
+        if not (is_gathered and is_by_position and all(axis.is_fixed for axis in axes)):
+            return None
+        if volume(axes) > expr.size_of(node.source):
             return None
         packed = expr.buffer("packed", volume(axes), expr.dtype_of(node))
         packings.append(Nest(tuple(axes), packed, flat_index(axes), node))

@@ -15,7 +15,7 @@ def in_parts(nest: Nest, count: int) -> list[Nest]:
     if reduction is None or len(reduction.results) > 1 or not reduction.axes:
         return [nest]
     axis = reduction.axes[0]
-    count = min(count, axis.extent)
+    count = min(count, axis.extent) if axis.is_fixed else 0
     if count < 8:
         return [nest]
     length = axis.extent // count

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm.tirx import Expr, Var
 
 from schedules import expr
-from schedules.nest import Axis, Nest, by_stride, contiguous_runs, volume
+from schedules.nest import Axis, Nest, by_stride, contiguous_runs, typical_volume
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +41,10 @@ def match(nest: Nest, constants: Collection[Var]) -> Product | None:
             continue
         sources = {access.source for access in expr.loads(b)}
         is_constant = all(source in constants for source in sources)
-        packed = volume((*found.batch, *found.n, *nest.reduce_axes))
+        packed = typical_volume((*found.batch, *found.n, *nest.reduce_axes))
         # Packing on every call pays only if enough rows use the result.
-        if is_constant or volume(found.m) >= 4:
-            is_compact = packed <= sum(map(expr.size_of, sources))
+        if is_constant or typical_volume(found.m) >= 4:
+            is_compact = packed <= sum(map(expr.typical_size, sources))
             rank = (is_compact, is_constant, found.n[-1] is nest.axes[-1])
             if rank >= best_rank:
                 best, best_rank = found, rank

@@ -13,6 +13,7 @@ from schedules import expr, tensors
 from schedules.inline import Inliner, Memory
 from schedules.loops import Phase
 from schedules.nest import Axis, Nest, split_at_divisions
+from topi_ext.sizes import Extent
 from topi_ext.transform import shape_of
 
 
@@ -34,7 +35,7 @@ class Scheduled:
     inputs: list[Memory]
     outputs: list[Memory]
     phases: list[Phase]
-    operations: int = 0
+    operations: Extent = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Program:
         """The constants, and what is computed from them alone."""
         found = set(self.constants)
         for nest in self.nests:
-            if all(access.source in found for access in expr.loads(*nest.expressions)):
+            if nest.is_fixed and all(x.source in found for x in expr.loads(*nest.expressions)):
                 found.add(nest.buffer)
         return found
 
@@ -80,7 +81,7 @@ def to_nests(
         storage = tensors.plan_storage(outputs, forced)
         for tensor in storage.stored:
             name = tensors.key(tensor)
-            if 0 in shape_of(tensor):
+            if tensors.is_empty(tensor):
                 memory[name] = allocate("empty", tensor)
                 continue
             formula = Inliner(tensor, memory, storage.mentions)
@@ -102,8 +103,8 @@ def to_nests(
 
 
 def _nest(formula: Inliner, at: Memory) -> Nest:
-    offset = at.offset([axis.var if axis.extent > 1 else expr.index(0) for axis in formula.axes])
-    axes = tuple(formula.axes[i] for i in at.order if formula.axes[i].extent > 1)
+    offset = at.offset([expr.index(0) if axis.is_single else axis.var for axis in formula.axes])
+    axes = tuple(formula.axes[i] for i in at.order if not formula.axes[i].is_single)
     return split_at_divisions(Nest(axes, at.buffer, offset, formula.value, formula.reduction))
 
 
@@ -121,7 +122,7 @@ def _fastest_axis(formula: Inliner, constants: Collection[Var]) -> int | None:
     A product with weights wants the axis that only the weights step through, and everything else
     follows its largest input. So a convolution turns a network channels-last, and it stays so.
     """
-    axes = [axis for axis in formula.axes if axis.extent > 1]
+    axes = [axis for axis in formula.axes if not axis.is_single]
     factors = formula.reduction.factors if formula.reduction else None
     best: Axis | None = None
     for weights, data in (factors, factors[::-1]) if factors else ():
@@ -134,9 +135,11 @@ def _fastest_axis(formula: Inliner, constants: Collection[Var]) -> int | None:
     if best is None and axes:
         sources = formula.reduction.sources if formula.reduction else (formula.value,)
         accesses = [x for x in expr.loads(*sources) if x.source not in constants]
+        if expr.dtype_of(formula.value) != expr.INDEX:  # a gather's indices say nothing
+            accesses = [x for x in accesses if expr.dtype_of(x) != expr.INDEX]
         is_product_of_data = factors and len({x.source for x in accesses}) > 1
         if accesses and not is_product_of_data:
-            main = max(accesses, key=lambda access: expr.size_of(access.source))
+            main = max(accesses, key=lambda access: expr.typical_size(access.source))
             best = min(axes[::-1], key=lambda axis: _distance(expr.stride(main, axis.var)))
     return formula.axes.index(best) if best else None
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tvm import ir, te, tirx
 from tvm.tirx import Expr
 
 from schedules import expr
+from topi_ext import sizes
 from topi_ext.transform import shape_of
 
 Key = tuple[te.tensor.Operation, int]
@@ -26,6 +27,18 @@ def key(tensor: te.Tensor) -> Key:
 
 def body_of(tensor: te.Tensor) -> Expr:
     return tensor.op.body[tensor.value_index]
+
+
+def is_empty(tensor: te.Tensor) -> bool:
+    return any(sizes.same(extent, 0) for extent in shape_of(tensor))
+
+
+def extents(axes: Iterable[tirx.IterVar]) -> tuple[sizes.Extent, ...]:
+    return sizes.of_shape(axis.dom.extent for axis in axes)
+
+
+def _typical_volume(axes: Iterable[tirx.IterVar]) -> int:
+    return math.prod(map(sizes.typical, extents(axes)))
 
 
 def is_read(node: Expr) -> bool:
@@ -68,6 +81,10 @@ def is_static(outputs: Sequence[te.Tensor]) -> bool:
     )
 
 
+def free_sizes(outputs: Sequence[te.Tensor]) -> list[tirx.Var]:
+    return sizes.variables(*(part for x in producers_first(outputs) for part in (x.op, x.shape)))
+
+
 def formulas(op: te.tensor.Operation) -> list[Expr]:
     """All that a compute op evaluates: its bodies, and the bounds of its reduction."""
     return [*op.body, *(x for axis in op.reduce_axis for x in (axis.dom.min, axis.dom.extent))]
@@ -106,6 +123,8 @@ class _Demand:
     conditional: bool = False
     reread: bool = False
     """It is a factor of a reduction, and the same element serves several outputs."""
+    divided: bool = False
+    """Its indices come from a division by a free size."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +146,7 @@ def plan_storage(outputs: Sequence[te.Tensor], forced: Collection[Key] = ()) -> 
         name = key(tensor)
         if isinstance(tensor.op, te.PlaceholderOp) or not (name in demands or name in always):
             continue
-        size = math.prod(shape_of(tensor))
+        size = sizes.typical(math.prod(shape_of(tensor)))
         if name in always or _needs_memory(tensor, size, demands[name], reducing):
             storage.stored.insert(0, tensor)
             demands[name] = _Demand({name}, {name}, size)
@@ -144,12 +163,18 @@ def _needs_memory(tensor: te.Tensor, size: int, demand: _Demand, reducing: set[K
     if len(demand.paths) > _MOST_COPIES:
         return True
     nodes = list(expr.walk(body_of(tensor)))
+    if demand.divided and _divides(*nodes):
+        return True  # such divisions seldom cancel, and each would repeat all those before it
     if is_view(tensor):
         return demand.reread and any(map(expr.branches, nodes))
     is_costly = any(
         type(node) is tirx.Div or (type(node) is ir.Call and not is_read(node)) for node in nodes
     )
     return demand.evaluations > size or (is_costly and len(demand.paths) > 1)
+
+
+def _divides(*nodes: Expr) -> bool:
+    return any(isinstance(x, tirx.FloorDiv | tirx.FloorMod) and sizes.variables(x.b) for x in nodes)
 
 
 def _reads(node: Expr, conditional: bool = False) -> Iterator[tuple[Expr, bool]]:
@@ -161,31 +186,23 @@ def _reads(node: Expr, conditional: bool = False) -> Iterator[tuple[Expr, bool]]
         yield from _reads(child, conditional or (is_choice and position > 0))
 
 
-def _spelling(node: Expr) -> object:
-    """Equal for expressions that are written the same."""
-    if parts := expr.children(node):
-        return (node.op if type(node) is ir.Call else type(node), *map(_spelling, parts))
-    if isinstance(node, te.Tensor):
-        return key(node)
-    return node.value if isinstance(node, tirx.IntImm | tirx.FloatImm) else hash(node)
-
-
 def _pass_on(tensor: te.Tensor, demands: dict[Key, _Demand], storage: Storage) -> None:
     own = demands[key(tensor)]
-    steps = math.prod(int(axis.dom.extent) for axis in tensor.op.reduce_axis)
+    steps = _typical_volume(tensor.op.reduce_axis)
     summed = {axis.var for axis in tensor.op.reduce_axis}
-    axes = [axis.var for axis in tensor.op.axis if int(axis.dom.extent) > 1]
+    axes = [axis.var for axis in tensor.op.axis if _typical_volume([axis]) > 1]
     for read, conditional in _reads(body_of(tensor)):
         source, *indices = read.args
         demand = demands.setdefault(key(source), _Demand())
         storage.mentions[key(source)] += 1
-        extents = shape_of(source)
-        indices = [each for each, extent in zip(indices, extents, strict=True) if extent > 1]
+        lengths = map(sizes.typical, shape_of(source))
+        indices = [each for each, length in zip(indices, lengths, strict=True) if length > 1]
         in_step = len(indices) == len(axes) and all(map(Expr.same_as, indices, axes))
-        turn = (key(tensor), *map(_spelling, indices))
+        turn = (key(tensor), *map(expr.spelling, indices))
         demand.paths |= own.paths if in_step else {(path, turn) for path in own.paths}
         demand.readers |= own.readers
         demand.evaluations = max(demand.evaluations, own.evaluations * steps)
+        demand.divided |= own.divided or _divides(*expr.walk(*indices))
         demand.conditional |= own.conditional or conditional
         stepping = {var for each in indices for var in expr.linear(each).strides}
         is_reread = is_reduction(tensor) and not stepping.issuperset(axes)

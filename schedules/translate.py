@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tvm_ffi
-from tvm import ir, sym, te, tirx
+from tvm import ir, te, tirx
 from tvm.tirx import Expr, Var
 
 from schedules import expr, tensors
+from schedules.indices import Analyzer
 
 Values = Mapping[Var, Expr]
 
@@ -19,7 +20,7 @@ Values = Mapping[Var, Expr]
 class Translator(abc.ABC):
     """Indices come out as int64. A subclass says what reading a tensor means."""
 
-    def __init__(self, analyzer: sym.Analyzer) -> None:
+    def __init__(self, analyzer: Analyzer) -> None:
         self._analyzer = analyzer
         self._scopes: list[list[tuple[tensors.Key, list[Expr], Var, Expr]]] = []
 
@@ -101,9 +102,7 @@ class Translator(abc.ABC):
 
     def _is_harmless(self, node: Expr) -> bool:
         if type(node) is ir.TensorLoad:
-            bound = self._analyzer.const_int_bound(node.indices[0])
-            least = self._analyzer.const_int_bound(node.source.shape[0]).min_value
-            return bool(bound.min_value >= 0 and bound.max_value < least)
+            return self._analyzer.is_within(node.indices[0], node.source.shape[0])
         if isinstance(node, expr.DIVISIONS) and not expr.is_float(node):
             return type(node.b) is tirx.IntImm
         return True

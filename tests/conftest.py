@@ -43,6 +43,16 @@ def any_cpu(request, monkeypatch):
     return target
 
 
+@pytest.fixture
+def compiles(cache_dir, monkeypatch):
+    """The plans that have been compiled, with nothing cached before."""
+    from tvmsched import pipeline
+
+    plans, build = [], pipeline.build_plan
+    monkeypatch.setattr(pipeline, "build_plan", lambda *x: plans.append(build(*x)) or plans[-1])
+    return plans
+
+
 @pytest.fixture(scope="session")
 def minilm():
     hub = pytest.importorskip("huggingface_hub")

@@ -1,5 +1,6 @@
 """Builds ONNX models for tests, and checks them against ONNX Runtime."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ class Net:
 
     def __init__(self, seed=0, opset=18):
         self.rng = np.random.default_rng(seed)
-        self.opset = opset
+        self.opset, self.numbers = opset, itertools.count()
         self.nodes, self.inputs, self.initializers, self.feed = [], [], [], {}
 
     def random(self, *shape, dtype=np.float32):
@@ -49,7 +50,8 @@ class Net:
             raise AttributeError(operator)
 
         def add(*operands, outputs=1, name=None, **attributes):
-            results = [f"v{len(self.nodes)}_{i}" for i in range(outputs)]
+            number = next(self.numbers)
+            results = [f"v{number}_{i}" for i in range(outputs)]
             inputs = list(map(self._name, operands))
             self.nodes.append(helper.make_node(operator, inputs, results, name, **attributes))
             return results[0] if outputs == 1 else results
@@ -61,6 +63,24 @@ class Net:
         graph = helper.make_graph(self.nodes, "net", self.inputs, results, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def subgraph(self, build, *inputs, outputs=()):
+        """`build` adds nodes on inputs of these dtypes and shapes, and returns the outputs.
+
+        `outputs` has the dtypes and shapes to declare for those.
+        """
+
+        def declared(name, dtype, shape):
+            element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            return helper.make_tensor_value_info(name, element, shape)
+
+        first, names = len(self.nodes), [f"in{next(self.numbers)}" for _ in inputs]
+        made = [self.Identity(name) for name in build(*names)]
+        nodes, self.nodes = self.nodes[first:], self.nodes[:first]
+        results = [declared(name, *kind) for name, kind in zip(made, outputs, strict=False)]
+        results += [onnx.ValueInfoProto(name=name) for name in made[len(outputs) :]]
+        given = [declared(name, *kind) for name, kind in zip(names, inputs, strict=True)]
+        return helper.make_graph(nodes, "inner", given, results)
 
     def run(self, *outputs, **options):
         return ts.compile(self.model(*outputs), **options)(**self.feed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
@@ -11,6 +12,9 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Expr, Stmt, Var
 
 from topi_ext.library import require_rank, require_same
+from topi_ext.serial import by_loops, cells, each, when
+from topi_ext.sizes import Extent, to_tir
+from topi_ext.transform import shape_of
 from tvmsched.errors import InputError
 
 
@@ -111,3 +115,36 @@ def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     first, second = ((x[1] - x[0]) * (y[1] - y[0]) for x, y in spans)
     union = first + second - width * height
     return tirx.Select(union > zero, width * height / union, zero)
+
+
+def suppress(boxes: te.Tensor, order: te.Tensor, threshold: te.Tensor, most: Extent) -> te.Tensor:
+    """For each row of `order`, up to `most` of its boxes and then -1, less those that overlap one
+    before them by more than `threshold`. Each image of `boxes` has as many rows.
+    """
+    (rows, count), images = shape_of(order), shape_of(boxes)[0]
+
+    def write(boxes: Any, order: Any, threshold: Any, kept: Any) -> None:
+        with each(rows, T.parallel) as row:
+            state = cells(3)
+            total, seen, rival = range(3)
+
+            def corners(i: Expr) -> list[Expr]:
+                return [boxes[row // (rows // images), i, column] for column in range(4)]
+
+            with each(most) as i:
+                kept[row, i] = to_tir(-1)
+            state[total], state[seen] = to_tir(0), to_tir(0)
+            with T.While(tirx.all(state[total] < most, state[seen] < count)):
+                box = order[row, state[seen]]
+                with when(box >= 0):
+                    state[rival] = to_tir(0)
+                    with T.While(state[rival] < state[total]):
+                        overlap = _overlap(corners(box), corners(kept[row, state[rival]]))
+                        step = tirx.Select(overlap > threshold[()], state[total] + 1, to_tir(1))
+                        state[rival] = state[rival] + step
+                    with when(state[rival] <= state[total]):
+                        kept[row, state[total]] = box
+                        state[total] = state[total] + 1
+                state[seen] = state[seen] + 1
+
+    return by_loops(write, [boxes, order, threshold], [((rows, most), "int64")])

@@ -8,29 +8,32 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import te, tirx, topi
 from tvm.tirx import Expr
 
-from topi_ext import transform
+from topi_ext import sizes, transform
 from topi_ext.math import isnan
+from topi_ext.sizes import Extent
 
 
-def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+def matmul(a: te.Tensor, b: te.Tensor, dtype: str | None = None) -> te.Tensor:
     """NumPy's `matmul`: leading axes broadcast, and either operand may be a vector."""
+    dtype = dtype or str(a.dtype.dtype)
     a_shape, b_shape = transform.shape_of(a), transform.shape_of(b)
-    batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+    if a_shape[-1] != b_shape[-2:][0]:
+        raise ValueError(f"a matrix product can't take {a_shape} and {b_shape}")
+    batch = sizes.broadcast(a_shape[:-2], b_shape[:-2])
     rows, columns = a_shape[-2:-1], b_shape[-1:] if b.ndim > 1 else ()
     k = te.reduce_axis((0, a.shape[-1]), "k")
 
     def element(*at: Expr) -> Expr:
-        def leading(shape: Sequence[int]) -> list[Expr]:
+        def leading(shape: Sequence[Extent]) -> list[Expr]:
             own = at[len(batch) - len(shape[:-2]) : len(batch)]
-            return [0 if extent == 1 else i for i, extent in zip(own, shape, strict=False)]
+            return [0 if sizes.same(n, 1) else i for i, n in zip(own, shape, strict=False)]
 
         row, column = at[len(batch) :][: len(rows)], at[len(batch) + len(rows) :]
-        product = a(*leading(a_shape), *row, k.var) * b(*leading(b_shape), k.var, *column)
-        return te.sum(product, axis=k)
+        left, right = a(*leading(a_shape), *row, k.var), b(*leading(b_shape), k.var, *column)
+        return te.sum(left.astype(dtype) * right.astype(dtype), axis=k)
 
     return transform.compute((*batch, *rows, *columns), element, "matmul")
 
@@ -62,8 +65,8 @@ def conv_transpose(
         where = ((count - 1 - k.var) * s + i % s for i, k, count, s in steps)
         return te.sum(value * weights(channel, o % per_group, *where), axis=[c, *taps])
 
-    sizes = [(n + count - 1) * s for n, count, s in zip(space, counts, strides, strict=True)]
-    return transform.compute((batch, per_group * groups, *sizes), element, "conv_transpose")
+    lengths = [(n + count - 1) * s for n, count, s in zip(space, counts, strides, strict=True)]
+    return transform.compute((batch, per_group * groups, *lengths), element, "conv_transpose")
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,12 @@ class Window:
     size: int
     stride: int
     dilation: int
-    before: int
-    after: int
-    positions: int
+    before: Extent
+    after: Extent
+    positions: Extent
 
     @property
-    def reach(self) -> int:
+    def reach(self) -> Extent:
         """The length that all its positions cover."""
         return (self.positions - 1) * self.stride + (self.size - 1) * self.dilation + 1
 
@@ -106,15 +109,77 @@ def max_pool(x: te.Tensor, windows: Sequence[Window]) -> te.Tensor:
     return _pool(x, windows, te.max, lowest)
 
 
+def max_pool_positions(
+    x: te.Tensor, peaks: te.Tensor, windows: Sequence[Window], *, by_columns: bool
+) -> te.Tensor:
+    """Where in `x`, taken as flat, each window first has its peak."""
+    shape = transform.shape_of(x)
+    order = slice(None, None, -1 if by_columns else 1)
+
+    def where(at: Sequence[Expr], tap: Expr) -> list[Expr]:
+        steps = topi.utils.unravel_index(tap, [w.size for w in windows])
+        return [
+            i * w.stride + k * w.dilation - w.before
+            for i, k, w in zip(at, steps, windows, strict=True)
+        ]
+
+    def first(n: Expr, c: Expr, *at: Expr) -> Expr:
+        k = transform.reduce_axis(count := math.prod(w.size for w in windows))
+        pairs = list(zip(where(at, k.var), shape[2:], strict=True))
+        value = x(n, c, *(transform.clamp(i, extent) for i, extent in pairs))
+        is_peak = tirx.any(tirx.EQ(value, peaks(n, c, *at)), isnan(value))
+        counts = tirx.all(is_peak, *(tirx.all(i >= 0, i < extent) for i, extent in pairs))
+        return te.min(tirx.Select(counts, k.var, transform.size(count - 1)), axis=k)
+
+    taps = te.compute(peaks.shape, first, "tap")
+
+    def element(n: Expr, c: Expr, *at: Expr) -> Expr:
+        found = [n, c, *where(at, taps(n, c, *at))[order]]
+        return transform.flat_index(found, [*shape[:2], *shape[2:][order]])
+
+    return te.compute(peaks.shape, element, "position")
+
+
+def einsum(
+    labels: Sequence[Sequence[object]], kept: Sequence[object], *tensors: te.Tensor
+) -> te.Tensor:
+    """The product of tensors whose axes have `labels`, summed over those that aren't `kept`."""
+    extents: dict[object, Extent] = {}
+    for own, tensor in zip(labels, tensors, strict=True):
+        for label, extent in zip(own, transform.shape_of(tensor), strict=True):
+            (extents[label],) = sizes.broadcast([extents.get(label, 1)], [extent])
+    summed = {x: transform.reduce_axis(n) for x, n in extents.items() if x not in kept}
+
+    def element(*at: Expr) -> Expr:
+        where = dict(zip(kept, at, strict=True)) | {x: k.var for x, k in summed.items()}
+        factors = [
+            tensor(
+                *(
+                    0 if sizes.same(n, 1) else where[x]
+                    for x, n in zip(own, transform.shape_of(tensor), strict=True)
+                )
+            )
+            for own, tensor in zip(labels, tensors, strict=True)
+        ]
+        product = functools.reduce(tirx.Mul, factors)
+        return te.sum(product, axis=list(summed.values())) if summed else product
+
+    return transform.compute([extents[label] for label in kept], element, "einsum")
+
+
+def sum_pool(x: te.Tensor, windows: Sequence[Window]) -> te.Tensor:
+    return _pool(x, windows, te.sum, tirx.const(0, str(x.dtype.dtype)))
+
+
 def average_pool(x: te.Tensor, windows: Sequence[Window], *, count_padding: bool) -> te.Tensor:
     dtype = str(x.dtype.dtype)
-    total = _pool(x, windows, te.sum, tirx.const(0, dtype))
+    total = sum_pool(x, windows)
 
-    def counted(position: Expr, w: Window, extent: int) -> Expr:
+    def counted(position: Expr, w: Window, extent: Extent) -> Expr:
         low, high = (
             (0, w.before + extent + w.after) if count_padding else (w.before, w.before + extent)
         )
-        if low == 0 and w.reach <= high:
+        if sizes.same(low, 0) and sizes.at_least(high, w.reach):
             return transform.size(w.size)
         start = position * w.stride
         first = tirx.max((low - start + w.dilation - 1) // w.dilation, 0)
@@ -152,14 +217,14 @@ def arg_extremum(x: te.Tensor, axis: int, *, largest: bool, last: bool) -> te.Te
     return te.compute((*shape[:axis], 1, *shape[axis + 1 :]), element, "best")[0]
 
 
-def outlier(x: te.Tensor, low: int, high: int) -> te.Tensor:
+def outlier(x: te.Tensor, low: Extent, high: Extent) -> te.Tensor:
     """Some element of the int64 tensor `x` outside `low..high`, or `low` if there is none."""
-    flat = transform.reshape(x, [math.prod(transform.shape_of(x))])
     bounds = transform.size(low), transform.size(high)
     reducer = te.comm_reducer(
         lambda a, b: tirx.Select(tirx.any(b < bounds[0], b > bounds[1]), b, a),
         lambda _: bounds[0],
         "outlier",
     )
-    k = te.reduce_axis((0, flat.shape[0]), "k")
-    return te.compute((), lambda: reducer(flat(k.var), axis=k), "outlier")
+    axes = list(map(transform.reduce_axis, transform.shape_of(x) or [1]))
+    at = [k.var for k in axes[: x.ndim]]
+    return te.compute((), lambda: reducer(x(*at), axis=axes), "outlier")

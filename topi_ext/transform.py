@@ -4,23 +4,65 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 from tvm import te, tirx, topi
 from tvm.tirx import Expr
 
+from topi_ext import sizes
+from topi_ext.sizes import Extent
 
-def size(value: int) -> Expr:
-    return tirx.IntImm("int64", value)
-
-
-def shape_of(tensor: te.Tensor) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in tensor.shape)
+size = sizes.to_tir
+Margins = Sequence[tuple[Extent, Extent]]
 
 
-def compute(shape: Sequence[int], element: Callable[..., Expr], name: str) -> te.Tensor:
+@dataclass(frozen=True)
+class Span:
+    count: Extent
+    start: Extent = 0
+    step: int = 1
+
+
+def shape_of(tensor: te.Tensor) -> tuple[Extent, ...]:
+    return sizes.of_shape(tensor.shape)
+
+
+def reduce_axis(extent: Extent) -> tirx.IterVar:
+    return te.reduce_axis((0, size(extent)), "k")
+
+
+def flat_index(at: Sequence[Expr], shape: Sequence[Extent]) -> Expr:
+    return functools.reduce(
+        lambda a, b: a * size(b[1]) + b[0], zip(at, shape, strict=True), size(0)
+    )
+
+
+def clamp(position: Expr, extent: Extent) -> Expr:
+    return tirx.max(tirx.min(position, size(extent - 1)), size(0))
+
+
+def compute(shape: Sequence[Extent], element: Callable[..., Expr], name: str) -> te.Tensor:
     """`te.compute` with 64-bit indices."""
     return te.compute([size(extent) for extent in shape], element, name)
+
+
+def table(elements: np.ndarray, dtype: str) -> te.Tensor:
+    """A few numbers and sizes."""
+
+    def element(*at: Expr) -> Expr:
+        values = [
+            tirx.const(x, dtype) if sizes.is_fixed(x) else size(x).astype(dtype)
+            for x in elements.flat
+        ]
+        result, position = values.pop(), flat_index(at, elements.shape)
+        for number, value in enumerate(values):
+            result = tirx.Select(tirx.EQ(position, size(number)), value, result)
+        return result
+
+    return compute(elements.shape, element, "table")
 
 
 def elementwise(function: Callable[..., Expr], *tensors: te.Tensor) -> te.Tensor:
@@ -28,17 +70,38 @@ def elementwise(function: Callable[..., Expr], *tensors: te.Tensor) -> te.Tensor
     return te.compute(tensors[0].shape, lambda *at: function(*(x(*at) for x in tensors)), "map")
 
 
-def reshape(x: te.Tensor, shape: Sequence[int]) -> te.Tensor:
-    return topi.reshape(x, [size(extent) for extent in shape])
+def reshape(x: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
+    """Only axes that are merged or split have their indices divided."""
+    old, shape = shape_of(x), list(map(sizes.current, shape))
+    if sizes.is_fixed(*old, *shape) or 0 in old:
+        return topi.reshape(x, [size(extent) for extent in shape])
+    cuts = [(0, 0)]
+    for i, j in itertools.product(range(1, len(old)), range(1, len(shape))):
+        is_later = i > cuts[-1][0] and j > cuts[-1][1]
+        if is_later and sizes.same(math.prod(old[:i]), math.prod(shape[:j])):
+            cuts.append((i, j))
+
+    def element(*at: Expr) -> Expr:
+        where: list[Expr] = []
+        for (i, j), (to, until) in itertools.pairwise([*cuts, (len(old), len(shape))]):
+            rest, part = flat_index(at[j:until], shape[j:until]), []
+            for axis in reversed(range(i, to)):
+                is_first = sizes.same(math.prod(old[i:axis]), 1)
+                part.append(rest if is_first else rest % size(old[axis]))
+                rest = size(0) if is_first else rest // size(old[axis])
+            where += part[::-1]
+        return x(*where)
+
+    return compute(shape, element, "reshape")
 
 
-def strided(x: te.Tensor, spans: Sequence[range]) -> te.Tensor:
-    """The elements at `spans`, which has a range for every axis."""
+def strided(x: te.Tensor, spans: Sequence[Span]) -> te.Tensor:
+    """The elements at `spans`, which has one for every axis."""
 
     def element(*at: Expr) -> Expr:
         return x(*(i * size(s.step) + size(s.start) for i, s in zip(at, spans, strict=True)))
 
-    return compute([len(span) for span in spans], element, "slice")
+    return compute([span.count for span in spans], element, "slice")
 
 
 def concatenate(tensors: Sequence[te.Tensor], axis: int) -> te.Tensor:
@@ -59,17 +122,23 @@ def concatenate(tensors: Sequence[te.Tensor], axis: int) -> te.Tensor:
     return compute(shape, lambda *at: pick(at, 0, len(tensors)), "concatenate")
 
 
-def _padded_shape(x: te.Tensor, margins: Sequence[tuple[int, int]]) -> list[int]:
+def _adds(margin: Extent) -> bool:
+    return not sizes.at_least(0, margin)
+
+
+def _padded_shape(x: te.Tensor, margins: Margins) -> list[Extent]:
     return [extent + sum(pair) for extent, pair in zip(shape_of(x), margins, strict=True)]
 
 
-def pad(x: te.Tensor, margins: Sequence[tuple[int, int]], fill: Expr | te.Tensor) -> te.Tensor:
+def pad(x: te.Tensor, margins: Margins, fill: Expr | te.Tensor) -> te.Tensor:
     """Add `fill`, a scalar, before and after each axis. A negative margin crops."""
 
     def element(*at: Expr) -> Expr:
         where = [i - before for i, (before, _) in zip(at, margins, strict=True)]
-        inside = [i >= 0 for i, pair in zip(where, margins, strict=True) if pair[0] > 0]
-        inside += [i < n for i, n, pair in zip(where, x.shape, margins, strict=True) if pair[1] > 0]
+        inside = [i >= 0 for i, pair in zip(where, margins, strict=True) if _adds(pair[0])]
+        inside += [
+            i < n for i, n, pair in zip(where, x.shape, margins, strict=True) if _adds(pair[1])
+        ]
         if not inside:
             return x(*where)
         outside = fill() if isinstance(fill, te.Tensor) else fill
@@ -78,18 +147,18 @@ def pad(x: te.Tensor, margins: Sequence[tuple[int, int]], fill: Expr | te.Tensor
     return compute(_padded_shape(x, margins), element, "pad")
 
 
-def extend(x: te.Tensor, margins: Sequence[tuple[int, int]], mode: str) -> te.Tensor:
+def extend(x: te.Tensor, margins: Margins, mode: str) -> te.Tensor:
     """Pad with the tensor's own elements, as NumPy's modes `edge`, `reflect` and `wrap` do."""
 
-    def source(i: Expr, extent: int, pair: tuple[int, int]) -> Expr:
+    def source(i: Expr, extent: Extent, pair: tuple[Extent, Extent]) -> Expr:
         i -= pair[0]
-        if max(pair) <= 0:
+        if not any(map(_adds, pair)):
             return i
-        if mode == "edge" or extent == 1:
-            return tirx.max(tirx.min(i, extent - 1), 0)
+        if mode == "edge":
+            return clamp(i, extent)
         if mode == "wrap":
             return i % extent
-        period = 2 * (extent - 1)
+        period = sizes.maximum(2 * (extent - 1), 1)
         return tirx.min(i % period, period - i % period)
 
     return compute(

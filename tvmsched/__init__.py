@@ -21,6 +21,7 @@ from tvmsched.errors import (
 if TYPE_CHECKING:
     from tvmsched import relay, te
     from tvmsched.api import compile, load
+    from tvmsched.frontends.custom import register_op
     from tvmsched.frontends.operators import (
         build,
         build_config,
@@ -58,6 +59,7 @@ __all__ = [
     "load",
     "load_module",
     "lower",
+    "register_op",
     "relay",
     "system_lib",
     "te",
@@ -66,6 +68,7 @@ __all__ = [
 
 _HOMES = {
     "api": "compile load",
+    "frontends.custom": "register_op",
     "frontends.operators": "build build_config decl_buffer lower verify_gpu_code",
     "model": "Model",
     "runtime.arrays": "Array array empty",

@@ -38,17 +38,20 @@ class Calibrator:
         self._source, self._machine = source, machine
         self._known: dict[object, Speed] = {}
 
-    def __call__(self, device: str, shapes: Sequence[Shape]) -> Speed:
+    def __call__(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         request = self._source.request
         given = dict(request.costs.get(device, {}))
-        if given.get("shapes", listed := list(map(list, shapes))) != listed:
+        if given.get("shapes", listed := list(map(list, shapes or ()))) != listed:
             given = {name: value for name, value in given.items() if name in costs.FIGURES}
         if given.keys() >= set(costs.FIGURES):
             return Speed(**given)
         if device in self._machine.absences:
             is_cpus = self._machine.devices[device].kind == "cpu"
             return replace(costs.TYPICAL_REMOTE if is_cpus else costs.TYPICAL_GPU, **given)
-        key = device, tuple(shapes) if request.measure and not given else None
+        key = (
+            device,
+            tuple(shapes) if request.measure and shapes is not None and not given else None,
+        )
         if key not in self._known:
             try:
                 self._known[key] = self._speed(*key)

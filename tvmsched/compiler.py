@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from schedules import hardware
 from tvmsched.codegen import cache
 from tvmsched.errors import ModelError, NodeError, UnsupportedError
+from tvmsched.frontends import custom
 from tvmsched.partition.costs import Speeds
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.plan import Plan
@@ -15,6 +17,9 @@ from tvmsched.specialiser import Case, Compile
 
 Progress = Callable[[int, int | None], None]
 """Told how many kernels are compiled, and of how many once that is known."""
+
+# A model's plans are numbered in the cache, and each is tried in turn. Any more go by their case.
+_MOST_VARIANTS = 8
 
 
 def read(model: object) -> Source:
@@ -37,28 +42,42 @@ def compiler(
         raise ModelError(f"{source.name} holds a {source.language} model: upgrade tvmsched")
 
     def compile_for(case: Case, placer: Placer) -> Plan:
-        wishes = placer.wishes
-        prices = {name: speeds(name, case.shapes) for name in placer.priced()} if speeds else {}
-        is_fitted = prices or wishes.request.budgets
+        wishes, request = placer.wishes, placer.wishes.request
+        shapes = None if case.part else case.shapes
+        prices = {name: speeds(name, shapes) for name in placer.priced()} if speeds else {}
+        is_fitted = prices or request.budgets
         machine = wishes.machine.description if is_fitted else wishes.machine.targets
         faults = [(x.device, x.cause, x.nodes, x.held) for x in placer.faults]
+        # Budgets and measured times hold for one set of sizes.
+        is_general = not (request.budgets or any(speed.kernels for speed in prices.values()))
         # The weights' values don't affect the code, and the program holds their types.
-        placing = machine, prices, wishes.key, faults, source.nodes
-        key = cache.key(source.language, source.program, case, cpu, *placing)
-        if entry := cache.get(key):
-            return Plan.decode(*entry)
+        model = source.language, source.inputs, case.part
+        placing = case.for_stream, machine, prices, wishes.key, faults, source.nodes
+        family = cache.key(source.program, *model, cpu, *placing)
+        # Nothing tells whether a user's function is the same as before. Its kernels are still kept.
+        is_cached = not custom.is_among(node.operator for node in source.nodes)
+        for variant in (*range(_MOST_VARIANTS * is_general), case):
+            key = cache.key(family, variant)
+            if not (entry := is_cached and cache.get(key)):
+                break
+            if case.served_by(plan := Plan.decode(*entry)) is not None:
+                return plan
 
         progress(0, None)
         # Only now is TVM imported, which takes seconds.
+        from topi_ext.sizes.facts import assuming
         from tvmsched import pipeline
-        from tvmsched.frontends.onnx import importer
+        from tvmsched.frontends.onnx import program
 
         try:
-            graph = importer.to_graph(source, case.shapes)
-            plan = pipeline.build_plan(graph, cpu, placer, prices, case.for_stream, progress)
+            with assuming():
+                graph = program.to_graph(source, case, is_general=is_general)
+                plan = pipeline.build_plan(graph, cpu, placer, prices, case.for_stream, progress)
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
-        cache.put(key, *plan.encode())
+        plan = replace(plan, for_stream=case.for_stream)
+        if is_cached:
+            cache.put(key, *plan.encode())
         cache.trim()
         return plan
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import os
 import timeit
@@ -22,6 +21,7 @@ from tvmsched.runtime import saved, signature, timing
 from tvmsched.runtime.archive import as_path
 from tvmsched.runtime.machine import Threads
 from tvmsched.runtime.plan import HOST, FaultError, Plan, Shape
+from tvmsched.runtime.workspace import Turns
 from tvmsched.specialiser import Case, Specialiser, compiling
 from tvmsched.stream import Turnstile, pipelined
 
@@ -39,10 +39,10 @@ class Model:
     ) -> None:
         self._source, self._specialiser, self._speeds = source, specialiser, speeds
         self._machine, self._threads = specialiser.wishes.machine, threads
-        self._latest: Case | None = None
+        self._latest: Sequence[Case] = ()
         if all(spec.is_fixed for spec in source.inputs):
-            self._latest = Case(next(signature.likely_shapes(source.inputs)))
-            specialiser.specialise(self._latest)
+            self._latest = [Case(next(signature.likely_shapes(source.inputs)))]
+            specialiser.specialise(self._latest[0])
 
     @property
     def inputs(self) -> tuple[signature.Input, ...]:
@@ -59,13 +59,13 @@ class Model:
 
     @property
     def placement(self) -> Placement:
-        """Where each step runs, and why. With free sizes it is for the latest call's shapes."""
-        return self._placement(self._specialiser.specialise(self._case()).plan)
+        """Where each step runs, and why, for the sizes and branches of the latest call."""
+        return self._placement(self._specialiser.whole(self._path()))
 
     @property
     def intended_placement(self) -> Placement:
         """What `placement` would be if no device were absent or had failed."""
-        return self._placement(self._specialiser.plan(self._case(), []))
+        return self._placement(self._specialiser.whole(self._path(), intended=True))
 
     @property
     def memory(self) -> dict[str, int]:
@@ -76,7 +76,7 @@ class Model:
     @property
     def costs(self) -> Costs:
         """The figures for its devices that placement goes by."""
-        speeds = {name: self._speed(name, self._case().shapes) for name in self._machine.devices}
+        speeds = {name: self._speed(name, self._path()[0].shapes) for name in self._machine.devices}
         table = Costs({name: asdict(speed) for name, speed in speeds.items()})
         for figures in (figures for figures in table.values() if not figures["kernels"]):
             del figures["kernels"], figures["correction"], figures["shapes"]
@@ -94,7 +94,13 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """Run on inputs given by position or name. The caller owns the arrays returned."""
-        return self._specialiser.run(*self._prepare(args, kwargs))[0]
+        return self._run(*self._prepare(args, kwargs))
+
+    def _run(
+        self, case: Case, arrays: Sequence[np.ndarray], turns: Turns | None = None
+    ) -> list[np.ndarray]:
+        results, self._latest = self._specialiser.run(case, arrays, None, turns)
+        return results
 
     def stream(self, requests: Iterable[Any]) -> Iterator[list[np.ndarray]]:
         """Yield each request's outputs in order, with several in flight on different devices.
@@ -115,8 +121,7 @@ class Model:
             given = ((), request) if isinstance(request, Mapping) else (several, {})
             case, arrays = self._prepare(*given, for_stream=has_choice)
             arrays = [array.copy() for array in arrays]  # a source may fill one buffer again
-            run = functools.partial(self._specialiser.run, case, arrays)
-            return lambda: run(turns=lambda name: gates[processor(name)].turn(number))[0]
+            return lambda: self._run(case, arrays, lambda name: gates[processor(name)].turn(number))
 
         return pipelined(enumerate(requests), prepare, 2 * lanes)
 
@@ -153,7 +158,7 @@ class Model:
     ) -> tuple[Case, list[np.ndarray]]:
         arrays = signature.bind(self._source.inputs, args, kwargs)
         case = Case(tuple(array.shape for array in arrays), for_stream)
-        if case not in self._specialiser.executors:
+        if case not in self._specialiser.cases:
             signature.check_shapes(self._source.inputs, case.shapes)
             try:
                 self._specialiser.specialise(case)
@@ -161,15 +166,14 @@ class Model:
                 pairs = zip(self.inputs, case.shapes, strict=True)
                 given = ", ".join(f"{spec.name!r} {shape}" for spec, shape in pairs)
                 raise InputError(f"the model can't take the shapes {given}: {error}") from None
-        self._latest = case
         return case, arrays
 
-    def _case(self) -> Case:
+    def _path(self) -> Sequence[Case]:
         if self._latest:
             return self._latest
         for case in map(Case, signature.likely_shapes(self.inputs)):
             with contextlib.suppress(NodeError):
                 self._specialiser.specialise(case)
-                self._latest = case
-                return case
+                self._latest = [case]
+                return self._latest
         raise InputError("the model's sizes are free: call it first, or fix them with shapes=")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from schedules.hardware import Cpu, Gpu
+from topi_ext import sizes
 from tvmsched.codegen import llvm, runner
 from tvmsched.errors import DeviceError, UnsupportedError, reason
 from tvmsched.graph.batch_norm import fold_batch_norm
@@ -19,10 +20,11 @@ from tvmsched.graph.operators import Dataflow, Kind, Operator, to_dataflow
 from tvmsched.partition.automatic import Decision, Optimiser, Piece
 from tvmsched.partition.costs import Speed
 from tvmsched.partition.placer import Placer
-from tvmsched.planner import Function, Planner
+from tvmsched.planner import Function, Kept, Planner
 from tvmsched.runtime import cpu as host
 from tvmsched.runtime.lanes import Layout
-from tvmsched.runtime.plan import HOST, Fault, FaultError, Plan, Result, Step, is_cpu
+from tvmsched.runtime.plan import HOST, Fault, FaultError, Plan, Result, Step, Work, is_cpu
+from tvmsched.runtime.sizing import Sizing
 
 Progress = Callable[[int, int], None]
 """Told how many kernels have their code, and of how many."""
@@ -43,17 +45,16 @@ def build_plan(
     If there is no code for some of a GPU's kernels, it raises a FaultError that names them all.
     """
     flow, placer = _supported(graph, placer)
-    budgets, scheduled = placer.wishes.request.budgets, dict[Any, Any]()
+    budgets, kept = placer.wishes.request.budgets, Kept()
     if not (speeds or budgets):
-        return _Draft(graph, flow, Decision(placer, []), cpu, scheduled).compiled(progress)
+        return _Draft(graph, flow, Decision(placer, []), cpu, kept).compiled(progress)
     optimiser = Optimiser(_pieces(flow, placer), placer, speeds)
     while True:
         decision = optimiser.decide(for_stream=for_stream)
         flow = to_dataflow(fold_batch_norm(graph, decision.placer.device_of))
-        needs = _Draft(graph, flow, decision, cpu, scheduled).footprints() if budgets else {}
+        needs = _Draft(graph, flow, decision, cpu, kept).footprints() if budgets else {}
         if not (over := [device for device, size in needs.items() if size > budgets[device]]):
-            plan = _Draft(graph, flow, decision, cpu, scheduled).compiled(progress)
-            return replace(plan, for_stream=for_stream)
+            return _Draft(graph, flow, decision, cpu, kept).compiled(progress)
         for device in over:
             optimiser.tighten(device, needs[device])
 
@@ -94,17 +95,17 @@ def _at_once(placer: Placer, options: Mapping[Operator, Sequence[str]]) -> AtOnc
 def _pieces(flow: Dataflow, placer: Placer) -> list[Piece]:
     """The inputs, and then the kernels that operators with the same options would fuse into."""
     choices = {operator: placer.choose(operator.origins[0]) for operator in _varying(flow)}
-    pieces = [Piece(value.nbytes) for value in flow.inputs]
+    pieces = [Piece(sizes.example(value.nbytes)) for value in flow.inputs]
     makers = {value: i for i, value in enumerate(flow.inputs)}
     labels = {operator: (x.options, x.is_pinned) for operator, x in choices.items()}
     at_once = _at_once(placer, {operator: x.options for operator, x in choices.items()})
     for kernel in fuse(flow, labels, at_once):
         if kernel.anchor in choices:
             piece = Piece(
-                sum(value.nbytes for value in kernel.results),
+                sizes.example(sum(value.nbytes for value in kernel.results)),
                 kernel.origins,
                 kernel.anchor.origins[0],
-                kernel.work,
+                Work(*sizes.examples(kernel.work)),
                 sum(value.nbytes for value in kernel.operands if value.constant),
                 [makers[value] for value in kernel.operands if not value.constant],
                 any(value in flow.results for value in kernel.results),
@@ -118,14 +119,15 @@ class _Draft:
     """A placed graph. It can be asked for its footprints, or for its plan, once."""
 
     def __init__(
-        self, graph: Graph, flow: Dataflow, decision: Decision, cpu: Cpu, scheduled: dict[Any, Any]
+        self, graph: Graph, flow: Dataflow, decision: Decision, cpu: Cpu, kept: Kept
     ) -> None:
         self._graph, self._flow, self._decision, self._cpu = graph, flow, decision, cpu
         self._placer, self._machine = decision.placer, decision.placer.wishes.machine
         self._devices = {x: self._placer.device_of(x.origins[0]) for x in _varying(flow)}
         at_once = _at_once(self._placer, {x: [device] for x, device in self._devices.items()})
         self._steps = {kernel: self._step(kernel) for kernel in fuse(flow, self._devices, at_once)}
-        self._planner = Planner(flow, self._steps, cpu, self._machine.targets, scheduled)
+        self._planner = Planner(flow, self._steps, cpu, self._machine.targets, kept)
+        self._formulas = kept.formulas
         self._faults: list[Fault] = []
 
     def _step(self, kernel: Kernel) -> Step:
@@ -196,13 +198,16 @@ class _Draft:
             raise FaultError(*self._faults)
         (planner := self._planner).finish()
         made = {symbol: future.result() for symbol, future in codes.items()}
-        return Plan(
+        plan = Plan(
             isa=self._cpu.isa.name,
             targets=self._machine.targets,
             placed_by=self._placer.wishes.key,
             for_stream=False,
             remarks=self._decision.remarks,
             faults=self._placer.faults,
+            part=self._graph.part,
+            sizing=Sizing(()),
+            sequel=self._graph.sequel,
             input_shapes=[value.shape for value in self._flow.inputs],
             results=[Result(value.dtype, value.shape) for value in self._flow.results],
             checks=[check for _, check in self._graph.checks],
@@ -213,4 +218,5 @@ class _Draft:
             kernels={symbol: code for symbol, code in made.items() if not isinstance(code, bytes)},
             literals=planner.literals,
             runner=runner.compile_runner(self._cpu.isa),
-        )
+        ).at(self._formulas)
+        return replace(plan, sizing=self._formulas.sizing(self._graph.pattern))

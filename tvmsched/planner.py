@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm import ir
 from tvm.tirx import Var
@@ -12,8 +12,11 @@ from tvm.tirx import Var
 import schedules.cpu
 import schedules.gpu
 from schedules.hardware import Cpu, Gpu
+from schedules.loops import SIZES
 from schedules.program import Argument, Scheduled
+from topi_ext import sizes
 from tvmsched.codegen import device_kernels, llvm
+from tvmsched.codegen.formulas import Formulas
 from tvmsched.graph.fusion import Kernel
 from tvmsched.graph.operators import Dataflow, Value
 from tvmsched.runtime.memory import aligned
@@ -26,6 +29,14 @@ Function = llvm.Function | device_kernels.GpuFunction | device_kernels.RemoteFun
 class _Stored:
     buffer: int
     order: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What the planners of one graph share."""
+
+    scheduled: dict[object, tuple[Scheduled, list[Function]]] = field(default_factory=dict)
+    formulas: Formulas = field(default_factory=Formulas)
 
 
 class Planner:
@@ -41,10 +52,11 @@ class Planner:
         kernels: Mapping[Kernel, Step],
         cpu: Cpu,
         targets: Mapping[str, Cpu | Gpu],
-        scheduled: dict[object, tuple[Scheduled, list[Function]]],
+        kept: Kept,
     ) -> None:
-        """`scheduled` is a memory of kernels, which planners for the same machine may share."""
-        self._cpu, self._targets, self._scheduled = cpu, targets, scheduled
+        self._cpu, self._targets = cpu, targets
+        self._scheduled, self._formulas = kept.scheduled, kept.formulas
+        self._tables: dict[str, int] = {}
         self._scratch: dict[str, int] = {}
         self.buffers: list[Buffer] = []
         self.literals: list[bytes] = []
@@ -104,6 +116,8 @@ class Planner:
             if position not in self._delivered:
                 source = self._copies.get((value, HOST), self._home(value).buffer)
                 self._copy([source, self._output(position)], "to an output")
+        for number in self._tables.values():
+            self.buffers[number] = replace(self.buffers[number], size=8 * len(self._formulas.table))
 
     def _schedule(
         self,
@@ -119,19 +133,20 @@ class Planner:
         pairs = zip(arguments, made.inputs, strict=True)
         unchanging = {at.buffer for argument, at in pairs if argument.constant}
         functions: list[Function] = []
+        slots = self._formulas.slot
         for phase in made.phases:
             # Weights are packed here, even for another machine.
             once = unchanging.issuperset(phase.buffers[len(phase.writes) :]) and not phase.on_gpu
             unchanging.update(phase.writes if once else ())
             if once or target is None:
-                functions.append(llvm.Function.of(phase, self._cpu.isa))
+                functions.append(llvm.Function.of(phase, self._cpu.isa, slots))
             elif isinstance(target, Gpu):
-                functions.append(device_kernels.GpuFunction.of(phase, target.kind))
+                functions.append(device_kernels.GpuFunction.of(phase, target.kind, slots))
             else:
-                functions.append(device_kernels.RemoteFunction.of(phase, target.isa))
+                functions.append(device_kernels.RemoteFunction.of(phase, target.isa, slots))
         return made, functions
 
-    def _new(self, kind: str, size: int, source: object = None, device: str = HOST) -> int:
+    def _new(self, kind: str, size: sizes.Extent, source: object = None, device: str = HOST) -> int:
         self.buffers.append(Buffer(kind, size, source, device))
         return len(self.buffers) - 1
 
@@ -180,6 +195,8 @@ class Planner:
 
     def _launch(self, function: Function, numbers: dict[Var, int], device: str) -> list[Launch]:
         """What reads only constants, as packing weights does, goes to the setup instead."""
+        if function.buffers[-1].same_as(SIZES):
+            numbers[SIZES] = self._table_on(device)
         kinds = {self.buffers[numbers[x]].kind for x in function.buffers if x in numbers}
         once = kinds <= CONSTANT and isinstance(function, llvm.Function)
         for memory in function.buffers[: function.writes]:
@@ -189,16 +206,28 @@ class Planner:
         buffers = [numbers[memory] for memory in function.buffers]
         if isinstance(function, device_kernels.RemoteFunction):
             buffers.append(self._scratch_on(device, function.scratch))
-        launch = Launch(function.symbol, buffers, function.writes, function.tasks, function.scratch)
+        slot = None if sizes.is_fixed(function.tasks) else self._formulas.slot(function.tasks)
+        counts = function.writes, function.tasks, function.scratch
+        launch = Launch(function.symbol, buffers, *counts, slot)
         if once:
             self.setup.append(launch)
         return [] if once else [launch]
 
-    def _scratch_on(self, device: str, each: int) -> int:
+    def _table_on(self, device: str) -> int:
+        """The call's sizes. How many there are is known at the end."""
+        device = HOST if is_cpu(device) else device
+        if device not in self._tables and device == HOST:
+            self._tables[HOST] = self._new("sizes", 1)
+        elif device not in self._tables:
+            path = [self._table_on(HOST), self._new("temporary", 1, device=device)]
+            self._tables[device] = self._copy(path, "of the sizes")
+        return self._tables[device]
+
+    def _scratch_on(self, device: str, each: sizes.Extent) -> int:
         """One buffer, which grows to suit all of a remote CPU's kernels."""
         if device not in self._scratch:
             self._scratch[device] = self._new("temporary", 1, device=device)
         number, cores = self._scratch[device], getattr(self._targets[device], "cores", 1)
-        size = max(self.buffers[number].size, aligned(each) * cores)
+        size = sizes.maximum(self.buffers[number].size, aligned(each) * cores)
         self.buffers[number] = replace(self.buffers[number], size=size)
         return number

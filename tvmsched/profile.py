@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,14 @@ class Profile(Sequence[KernelTime]):
     ) -> None:
         self._placement, self._spans, total = placement, spans, sum(seconds)
         self._kernels = tuple(
-            KernelTime(x.nodes, x.operators, str(x.device), t, t / total, step.operations / t / 1e9)
+            KernelTime(
+                x.nodes,
+                x.operators,
+                str(x.device),
+                t,
+                t / total,
+                step.operations / (t or math.inf) / 1e9,
+            )
             for x, step, t in zip(placement, placement._plan.steps, seconds, strict=True)
         )
 

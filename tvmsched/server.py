@@ -126,10 +126,10 @@ class _Service:
         return self._keep((kernel, self._queue(device).load(kernel)))
 
     def record(self, device: Device, listed: list[Any]) -> int:
-        calls: list[Any] = [
-            (*self._objects[kernel], [self._view(device, span) for span in spans])
-            for kernel, spans in listed
-        ]
+        calls = []
+        for number, blocks, scratch, spans in listed:
+            (kernel, program), views = self._objects[number], [self._view(device, x) for x in spans]
+            calls.append((replace(kernel, blocks=blocks, scratch=scratch), program, views))
         return self._keep((self._queue(device).record(calls), calls))
 
     def start(self, device: Device, recorded: int) -> None:

@@ -1,4 +1,4 @@
-"""Keeps an executor for each set of input shapes, and replaces it when a device fails."""
+"""Finds or compiles the plan for each call, and replaces it when a device fails."""
 
 from __future__ import annotations
 
@@ -18,27 +18,39 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.hardware import Gpu
-from tvmsched.errors import DeviceError, FallbackWarning
+from tvmsched.errors import DeviceError, FallbackWarning, InputError, NodeError
 from tvmsched.partition.placer import Choice, Placer, Wishes
-from tvmsched.runtime.executor import Executor
+from tvmsched.runtime import parts
+from tvmsched.runtime.executor import Executor, Specialisation
+from tvmsched.runtime.joined import joined
 from tvmsched.runtime.lanes import Holdings, Layout
 from tvmsched.runtime.memory import Account, OverBudgetError
+from tvmsched.runtime.parts import Part, Sequel
 from tvmsched.runtime.plan import Fault, FaultError, Origin, Plan, Shape
 from tvmsched.runtime.saved import Source
+from tvmsched.runtime.sizing import Values
 from tvmsched.runtime.workspace import Span, Turns
-
-Shapes = tuple[Shape, ...]
 
 
 class Case(NamedTuple):
-    shapes: Shapes
+    """All that the compiler may know of a call, or of a later part of one."""
+
+    shapes: tuple[Shape, ...]
     for_stream: bool = False
+    part: Part | None = None
+    elements: tuple[int, ...] = ()
+
+    def served_by(self, plan: Plan) -> Values | None:
+        if plan.part != (self.part.key if self.part else ""):
+            return None
+        sizes = (size for shape in self.shapes for size in shape)
+        return plan.sizing.match([*map(len, self.shapes), *sizes, *self.elements])
 
 
 Compile = Callable[[Case, Placer], Plan]
 
-# Each keeps its arenas. One that is dropped comes back from the disk cache.
-_MOST_SPECIALISATIONS = 32
+# Each may keep arenas of its own. One that is dropped comes back from the disk cache.
+_MOST_CASES_OF_A_PART, _MOST_CASES = 32, 4096
 _PATIENCE_SECONDS = 60
 # These causes hold for any shapes. A kernel that didn't build or fit may do so for others.
 _LASTING = ("absent", "run")
@@ -77,9 +89,10 @@ class Specialiser:
         absent = [
             Fault(x, "absent", f"{x} is absent: {y}") for x, y in self._machine.absences.items()
         ]
-        self._faults: dict[Shapes | None, list[Fault]] = {None: absent}
-        """For each set of shapes, and under None for all."""
-        self.executors: dict[Case, Executor] = {}
+        self._faults: dict[Case | None, list[Fault]] = {None: absent}
+        """For each case, and under None for all."""
+        self.cases: dict[Case, Specialisation] = {}
+        self._draws = itertools.count(1)
         budgets = wishes.request.budgets
         self.holdings = {x: Holdings(Account(x, budgets.get(x))) for x in self._machine.devices}
         self._warned: set[object] = set()
@@ -91,19 +104,55 @@ class Specialiser:
         self,
         case: Case,
         arrays: Sequence[np.ndarray],
-        spans: list[Span] | None = None,
+        spans: dict[Case, list[Span]] | None = None,
         turns: Turns | None = None,
-    ) -> tuple[list[np.ndarray], Plan]:
+    ) -> tuple[list[np.ndarray], Sequence[Case]]:
+        """The outputs, and the case of each part that ran."""
+        results, sequel = self._run(case, arrays, spans, turns)
+        if sequel is None:
+            return results, (case,)
+        path = {case: None}
+
+        def run(part: Part, given: Sequence[np.ndarray]) -> tuple[list[np.ndarray], Sequel | None]:
+            later = Case(tuple(x.shape for x in given), case.for_stream, part, part.numbers(given))
+            path[later] = None
+            return self._run(later, given, spans, turns)
+
+        named = {spec.name: x for spec, x in zip(self._source.inputs, arrays, strict=True)}
+        try:
+            return parts.follow(sequel, named, results, run), tuple(path)
+        except NodeError as error:
+            raise InputError(f"the model can't take these inputs: {error}") from None
+
+    def _run(
+        self,
+        case: Case,
+        arrays: Sequence[np.ndarray],
+        spans: dict[Case, list[Span]] | None,
+        turns: Turns | None,
+    ) -> tuple[list[np.ndarray], Sequel | None]:
         while True:
-            executor = self.executors.get(case) or self.specialise(case)
+            ready = self.cases.get(case) or self.specialise(case)
+            own = None if spans is None else spans.setdefault(case, [])
             try:
-                return executor.run(arrays, spans, turns), executor.plan
+                return ready.run(arrays, own, turns), ready.executor.plan.sequel
             except FaultError as error:
                 with _compiling:
-                    self._record(case.shapes, error.faults, executor.plan)
-            del executor  # its memory may be needed
-            if spans:
-                spans.clear()
+                    self._record(case, error.faults, ready.executor.plan)
+            del ready  # its memory may be needed
+            if own:
+                own.clear()
+
+    def whole(self, path: Sequence[Case], *, intended: bool = False) -> Plan:
+        """One plan for the parts on a path. If `intended`, it is as if no device had failed."""
+        plans = []
+        for case in {case.part: case for case in path}.values():
+            if intended:
+                plan, values = self.plan(case, [])
+            plan = plan.at(values) if intended else self.specialise(case).plan
+            inputs = case.part.inputs if case.part else self._source.inputs
+            plans.append((plan, [each.name for each in inputs]))
+        return joined(plans)
 
     def timed(
         self, case: Case, arrays: Sequence[np.ndarray], count: int
@@ -112,46 +161,68 @@ class Specialiser:
         runs: list[list[Span]] = []
         timed = None
         while len(runs) < count:
-            _, plan = self.run(case, arrays, spans := list[Span]())
-            runs, timed = [*(runs if plan is timed else ()), spans], plan  # a device may fail
+            _, path = self.run(case, arrays, spans := dict[Case, list[Span]]())
+            steps = {x.part: self.specialise(x).executor.plan.steps for x in path}
+            firsts = dict(
+                zip(steps, itertools.accumulate(map(len, steps.values()), initial=0), strict=False)
+            )
+            run = [(firsts[x.part] + step, *rest) for x in path for step, *rest in spans[x]]
+            runs, timed = [*(runs if steps == timed else ()), run], steps  # a device may fail
+        plan = self.whole(path)
         seconds = np.zeros((count, len(plan.steps)))
-        for row, spans in zip(seconds, runs, strict=True):
-            for step, _, began, ended in spans:
+        for row, run in zip(seconds, runs, strict=True):
+            for step, _, began, ended in run:
                 row[step] += ended - began
         return plan, np.median(seconds, 0).tolist(), runs[seconds.sum(1).argsort()[count // 2]]
 
-    def specialise(self, case: Case) -> Executor:
+    def specialise(self, case: Case) -> Specialisation:
         with _compiling:
-            while case not in self.executors:
-                faults, plan = [*self._faults[None], *self._faults.get(case.shapes, ())], None
+            while case not in self.cases:
+                faults, plan = [*self._faults[None], *self._faults.get(case, ())], None
                 try:
-                    executor = self._load(plan := self.plan(case, faults))
+                    plan, values = self.plan(case, faults)
+                    ready = Specialisation(self._executor(plan, values), values, self._draws)
                 except FaultError as error:
                     if set(error.faults) <= set(faults):  # or this would never end
                         raise DeviceError(str(error)) from None
-                    self._record(case.shapes, error.faults, plan)
+                    self._record(case, error.faults, plan)
                     continue
-                if len(self.executors) >= _MOST_SPECIALISATIONS:
-                    del self.executors[next(iter(self.executors))]
-                self.executors[case] = executor
-                moved = (x for x in executor.plan.steps if x.faults)
-                placer = Placer(self.wishes, executor.plan.faults)
-                self._warn(
-                    (node, replace(placer.choose(node), options=(step.device,)))
-                    for step in moved
-                    for node in step.origins
-                )
-            return self.executors[case]
+                alike = [each for each in self.cases if each.part == case.part]
+                if len(alike) >= _MOST_CASES_OF_A_PART:
+                    del self.cases[alike[0]]
+                elif len(self.cases) >= _MOST_CASES:
+                    del self.cases[next(iter(self.cases))]
+                self.cases[case] = ready
+                if moved := [x for x in plan.steps if x.faults]:
+                    placer = Placer(self.wishes, plan.faults)
+                    self._warn(
+                        (node, replace(placer.choose(node), options=(step.device,)))
+                        for step in moved
+                        for node in step.origins
+                    )
+            return self.cases[case]
 
-    def _load(self, plan: Plan) -> Executor:
+    def _executor(self, plan: Plan, values: Values) -> Executor:
+        users = [case for case, ready in self.cases.items() if ready.executor.plan is plan]
+        old = self.cases[users[-1]].executor if users else None
+        if old is None or not old.is_elastic:
+            return self._load(plan, values, None)
+        if old.holds(values):
+            return old
+        new = self._load(plan, values, old)
+        for case in users:
+            self.cases.pop(case, None)
+        return new
+
+    def _load(self, plan: Plan, values: Values, outgrown: Executor | None) -> Executor:
         """If a budget has no room, the other shapes give theirs up, once their calls end."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline, weights = time.monotonic() + _PATIENCE_SECONDS, self._source.weights
         while True:
             try:
-                return Executor(plan, self._source.weights, self._machine, self.holdings)
+                return Executor(plan, values, weights, self._machine, self.holdings, outgrown)
             except OverBudgetError as error:
                 why = str(error)
-            self.executors.clear()
+            self.cases.clear()
             gc.collect()
             is_empty = not any(each.account.held for each in self.holdings.values())
             if time.monotonic() > deadline:
@@ -163,49 +234,57 @@ class Specialiser:
         """Those to save: the ones in use, and what they would be if no device were absent."""
         with _compiling:
             plans = list(self._saved)
-            for case, executor in self.executors.items():
-                made = [executor.plan]
+            for case, ready in self.cases.items():
+                made = [ready.executor.plan]
                 if self._machine.absences:
                     with contextlib.suppress(DeviceError):  # loading can still compile it
-                        made.append(self.plan(case, []))
+                        made.append(self.plan(case, [])[0])
                 plans += [each for each in made if each not in plans]
             return plans
 
-    def plan(self, case: Case, faults: Sequence[Fault]) -> Plan:
+    def plan(self, case: Case, faults: Sequence[Fault]) -> tuple[Plan, Values]:
         def suits(name: str, target: object) -> bool:
             here = self._machine.targets[name]
             return target == here or (isinstance(here, Gpu) and target == Gpu(here.kind))
 
-        def fits(plan: Plan) -> bool:
+        def fits(plan: Plan, values: Values) -> bool:
             found = {fault for fault in plan.faults if fault.cause not in _FORESEEN}
-            if (Case(tuple(plan.input_shapes), plan.for_stream), found) != (case, set(faults)):
+            if (plan.for_stream, found) != (case.for_stream, set(faults)):
                 return False
             budgets = self.wishes.request.budgets
             return all(itertools.starmap(suits, plan.targets.items())) and all(
-                Layout(plan, self._machine).footprint(name) <= budgets[name]
+                Layout(plan.at(values), self._machine).footprint(name) <= budgets[name]
                 for name in budgets.keys() & self._machine.devices.keys()
             )
 
-        plan = next(filter(fits, self._saved), None)
         with _compiling:
-            plan = plan or self._compile_for(case, Placer(self.wishes, faults))
+            in_use = (ready.executor.plan for ready in reversed(self.cases.values()))
+            for plan in {id(plan): plan for plan in (*in_use, *self._saved)}.values():
+                if (values := case.served_by(plan)) is not None and fits(plan, values):
+                    break
+            else:
+                plan = self._compile_for(case, Placer(self.wishes, faults))
+                values = case.served_by(plan)
+                assert values is not None
         # It may have been made where a device was absent for another reason.
         here = {fault: fault for fault in faults}
-        return replace(plan, faults=[here.get(fault, fault) for fault in plan.faults])
+        if any(here.get(fault, fault).why != fault.why for fault in plan.faults):
+            plan = replace(plan, faults=[here.get(fault, fault) for fault in plan.faults])
+        return plan, values
 
-    def _record(self, shapes: Shapes, faults: Sequence[Fault], plan: Plan | None) -> None:
+    def _record(self, failed: Case, faults: Sequence[Fault], plan: Plan | None) -> None:
         if self.wishes.fallback is None:
             raise DeviceError(f"{faults[0].why}; fallback is off") from None
         for fault in faults:
             there = (x for x in (plan.steps if plan else ()) if x.device == fault.device)
             held = fault.held or tuple(node.name for step in there for node in step.origins)
-            scope = None if fault.cause in _LASTING else shapes
+            scope = None if fault.cause in _LASTING else failed
             if fault not in self._faults.setdefault(scope, []):
                 self._faults[scope].append(replace(fault, held=held))
-            for case, executor in list(self.executors.items()):
-                uses = any(step.device == fault.device for step in executor.plan.steps)
-                if uses and scope in (None, case.shapes):
-                    del self.executors[case]
+            for case, ready in list(self.cases.items()):
+                uses = any(step.device == fault.device for step in ready.executor.plan.steps)
+                if uses and scope in (None, case):
+                    del self.cases[case]
 
     def _warn(self, choices: Iterable[tuple[Origin, Choice]]) -> None:
         moves: defaultdict[object, list[tuple[Fault, str, str]]] = defaultdict(list)

@@ -23,7 +23,7 @@ def schedule(
     *,
     free_layout: bool = False,
 ) -> Scheduled:
-    """Schedule any tensor expression of constant shape.
+    """Schedule any tensor expression.
 
     With `free_layout` the outputs are laid out as suits the kernel best, else row-major.
     """

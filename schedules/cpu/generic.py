@@ -10,7 +10,7 @@ from schedules import expr
 from schedules.cpu import vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
-from schedules.nest import Axis, Nest, positions, volume
+from schedules.nest import Axis, Nest, positions, sure_volume, typical_volume, volume
 from schedules.packing import repack
 from schedules.partial import in_parts
 
@@ -50,7 +50,7 @@ def _phase(nest: Nest, cpu: Cpu) -> Phase:
 def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
     """The leading axes that number the tasks, and the chunks, if any, to cut the next into."""
     work = vector.cost(nest)
-    if work < SERIAL_BELOW:
+    if work < SERIAL_BELOW and all(axis.is_fixed for axis in nest.axes):
         return (), 0
     across = vector.reduces_along_memory(nest, cpu)
     guarded = expr.variables(*expr.guards(*nest.expressions))
@@ -58,21 +58,22 @@ def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
         outer = nest.axes[:depth]
         from_end = len(nest.axes) - depth
         is_tiled = not across and from_end <= 2
-        if volume(outer) >= ENOUGH_TASKS or (is_tiled and axis.var in guarded and depth):
+        is_cut = is_tiled and axis.var in guarded and axis.is_fixed and sure_volume(outer) > 1
+        if sure_volume(outer) >= ENOUGH_TASKS or is_cut:
             return outer, 0  # a tiled axis must be whole for its guards to be cut away
-        work //= axis.extent
+        work //= axis.typical
         if is_tiled or work < _TASK:
             unit = (
                 vector.tile_shape(nest, vector.lanes_for(nest, cpu))[-from_end] if is_tiled else 1
             )
             chunk = expr.ceil_div(_TASK, max(work, 1) * unit) * unit
             if chunk > 1 or from_end == 1:
-                return outer, chunk if chunk < axis.extent else 0
+                return outer, 0 if axis.is_fixed and chunk >= axis.extent else chunk
     return nest.axes, 0
 
 
 def _split_reduction(nest: Nest, cpu: Cpu) -> list[Nest]:
-    tiles = volume(nest.axes)
+    tiles = typical_volume(nest.axes)
     if not vector.reduces_along_memory(nest, cpu):
         tiles //= 4 * vector.lanes_for(nest, cpu)
     parts = min(ENOUGH_TASKS, vector.cost(nest) // (4 * _TASK))

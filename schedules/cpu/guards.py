@@ -12,6 +12,7 @@ from tvm.tirx import Expr
 from schedules import expr
 from schedules.loops import Loops
 from schedules.nest import Axis, Nest
+from topi_ext import sizes
 
 _MOST_SEGMENTS = 64
 _MOST_VERSIONS = 8
@@ -19,13 +20,15 @@ _MOST_VERSIONS = 8
 
 def segments(nest: Nest, axis: Axis) -> list[range]:
     """Cut `axis` where a guard on it starts or stops depending on where the reduction stands."""
-    reach = {each.var: each.extent - 1 for each in nest.reduce_axes}
+    reach = {each.var: each.extent - 1 for each in nest.reduce_axes if each.is_fixed}
     cuts = {0, axis.extent}
     for node in expr.walk(*expr.guards(*nest.expressions)):
         if not isinstance(node, expr.COMPARISONS) or expr.dtype_of(node.a) != expr.INDEX:
             continue
         # The test is `below < 0`, or its negation.
         below = expr.linear(node.a - node.b - int(isinstance(node, tirx.LE | tirx.GT)))
+        if not sizes.is_fixed(below.constant, *below.strides.values()):
+            continue
         step = below.strides.pop(axis.var, 0)
         if not step or below.others or not below.strides.keys() <= reach.keys():
             continue

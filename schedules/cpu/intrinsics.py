@@ -46,18 +46,25 @@ def _native(node: Expr) -> Expr | None:
     if kind is tirx.Max or kind is tirx.Min:
         return math.native_extremum(kind, node.a, node.b)
     if kind is tirx.Mul and expr.dtype_of(node) != "float16":
-        return _rounded(node)
-    return function(node) if kind is ir.Call else None
+        return fenced(node)
+    return _function(node) if kind is ir.Call else None
 
 
-def function(call: ir.Call) -> Expr | None:
+def functions(root: Expr) -> Expr:
+    """With each call of a maths function in its better form."""
+    node = expr.rebuild(root, list(map(functions, expr.children(root))))
+    better = _function(node) if type(node) is ir.Call else None
+    return node if better is None else better
+
+
+def _function(call: ir.Call) -> Expr | None:
     """A better form for a call of a maths function, if there is one."""
     is_maths = call.op.name not in _NOT_MATHS and call.args and expr.is_float(call.args[-1])
     return _call(call.op, list(call.args), expr.dtype_of(call)) if is_maths else None
 
 
-def _rounded(product: Expr) -> Expr:
-    """Keep LLVM from fusing a product with the next addition.
+def fenced(product: Expr) -> Expr:
+    """Hide from LLVM how a float was made, so that it can't fuse a product with the next addition.
 
     Fused, `x * y - max(x * y)` is not 0 at the maximum, and an operator's result would depend on
     which others share its kernel.
@@ -75,5 +82,5 @@ def _call(op: ir.Op, args: list[Expr], dtype: str) -> Expr:
         return tirx.call_pure_extern(dtype, _FROM_LIBM[op.name] + suffix, *args)
     if op.name == "tirx.pow" and type(args[1]) is tirx.FloatImm and args[1].value in (2, 3):
         count = int(args[1].value)
-        return math.shared(args[0], lambda x: _rounded(functools.reduce(tirx.Mul, [x] * count)))
+        return math.shared(args[0], lambda x: fenced(functools.reduce(tirx.Mul, [x] * count)))
     return ir.Call(op, args, ret_ty=dtype)

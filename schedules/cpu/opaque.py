@@ -1,4 +1,7 @@
-"""Operators written as loops (scan, scatter), in a model: as they stand, on one thread."""
+"""Operators written as loops (scan, sort, recurrence), in a model: as they stand.
+
+If one is a single parallel loop, its steps are the tasks.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +10,48 @@ from collections.abc import Sequence
 import tvm
 import tvm_ffi
 from tvm import te, tirx
+from tvm.tirx import ForKind, Stmt
 
-from schedules import expr
+from schedules import expr, tensors
+from schedules.cpu import intrinsics
 from schedules.inline import Memory
-from schedules.loops import Loops, Phase, with_kind
+from schedules.loops import Loops, Phase, map_expressions, with_kind
 from schedules.program import Argument
 from schedules.stages.emit import lower
 from schedules.stages.schedule import Schedule
+from topi_ext import sizes
 
 
 def schedule(
     arguments: Sequence[Argument], outputs: Sequence[te.Tensor], memory: Sequence[Memory]
 ) -> Phase:
     """`memory` holds the arguments and then the outputs, all row-major."""
-    lowered = lower(Schedule(outputs), [*(each.tensor for each in arguments), *outputs], "main", {})
+    free = tensors.free_sizes([*outputs, *(each.tensor for each in arguments)])
+    lowered = lower(
+        Schedule(outputs), [*free, *(x.tensor for x in arguments), *outputs], "main", {}
+    )
     function = tirx.transform.FlattenBuffer()(tvm.IRModule({"main": lowered.function}))["main"]
-    loops = Loops()
-    for parameter, at in zip(function.params, memory, strict=True):
+    loops, parameters = Loops(), list(function.params)
+    theirs = dict(zip(parameters, free, strict=False))
+    for parameter, at in zip(parameters[len(free) :], memory, strict=True):
         loops.alias(parameter, at.buffer)
 
-    def serial(loop: tirx.For) -> tirx.For:
-        return with_kind(loop, tirx.ForKind.SERIAL) if loop.kind == tirx.ForKind.PARALLEL else loop
+    stages = [x.op for x in tensors.producers_first(outputs) if x.op.input_tensors]
+    is_alone = len(set(stages)) == 1 and isinstance(stages[0], te.ExternOp)
+    is_shared = is_alone and getattr(stages[0].body, "kind", None) == ForKind.PARALLEL
+    task, tasks = expr.index_var("task"), sizes.from_tir(stages[0].body.extent) if is_shared else 1
 
-    loops.emit(tvm_ffi.structural_map(function.body, (tirx.For, serial)))
-    return loops.phase(expr.index_var("task"), 1, *(at.buffer for at in memory[len(arguments) :]))
+    def serial(loop: tirx.For) -> Stmt:
+        if loop.kind != ForKind.PARALLEL:
+            return loop
+        if is_shared:
+            return tirx.SeqStmt([tirx.Bind(loop.loop_var, task), loop.body])
+        return with_kind(loop, ForKind.SERIAL)
+
+    def unbound(bind: tirx.Bind) -> Stmt:
+        return tirx.Evaluate(0) if bind.var in set(free) else bind
+
+    body = tvm_ffi.structural_map(function.body, [(tirx.For, serial), (tirx.Bind, unbound)])
+    loops.emit(map_expressions(body, intrinsics.functions))
+    body = tvm_ffi.structural_map(loops.finish(), (tirx.Var, lambda var: theirs.get(var, var)))
+    return Phase(task, tasks, body, tuple(at.buffer for at in memory[len(arguments) :]))

@@ -6,19 +6,21 @@ lies, an element at a time, so a convolution needs no im2col and a transpose cos
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from tvm import tirx
 from tvm.tirx import Expr, ForKind, Var
 
 from schedules import expr
-from schedules.cpu import tiling, vector
+from schedules.cpu import intrinsics, tiling, vector
 from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
-from schedules.nest import Axis, along, contiguous_runs, positions, volume
+from schedules.nest import Axis, along, contiguous_runs, positions, typical_volume, volume
 from schedules.products import Product
+from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
 
 _CACHE_LINE = 64
 _UNROLL = 4
@@ -27,37 +29,40 @@ _UNROLL = 4
 def schedule(product: Product, cpu: Cpu) -> list[Phase]:
     sizes = _sizes(product)
     tiles = tiling.choose(sizes, cpu)
-    packing = _pack(product, sizes, tiles)
+    packing = _pack(product, tiles)
     return [packing, _Multiply(product, sizes, tiles, packing.writes[0]).phase()]
 
 
 def _sizes(product: Product) -> tiling.Sizes:
-    batch, m, k = volume(product.batch), volume(product.m), volume(product.k_axes)
+    batch, m, k = map(typical_volume, (product.batch, product.m, product.k_axes))
     element_bytes = expr.element_bytes(expr.dtype_of(product.a))
-    a_size = max(expr.size_of(access.source) for access in expr.loads(product.a))
+    a_size = max(expr.typical_size(access.source) for access in expr.loads(product.a))
     return tiling.Sizes(
         batch=batch,
         m=m,
-        n=volume(product.n),
+        n=typical_volume(product.n),
         k=k,
         element_bytes=element_bytes,
-        row_run=volume(product.m[-1:]),
+        row_run=typical_volume(product.m[-1:]),
         row_bytes=min(k, ceil_div(a_size, m)) * element_bytes,
-        k_unit=k // volume(product.k[0]),
+        k_unit=k // typical_volume(product.k[0]) if is_fixed(volume(product.k_axes)) else k,
+        free_m=not is_fixed(volume(product.m)),
+        free_run=not is_fixed(volume(product.m[-1:])),
     )
 
 
-def _panels(loops: Loops, panel: Expr, n: int, width: int) -> Iterator[int]:
+def _panels(loops: Loops, panel: Expr, n: Extent, width: int) -> Iterator[Extent]:
     """Specialise on how many columns the panel has."""
     return loops.cases(panel, [(n // width, width), (1, n % width)])
 
 
-def _pack(product: Product, sizes: tiling.Sizes, tiles: tiling.Tiling) -> Phase:
+def _pack(product: Product, tiles: tiling.Tiling) -> Phase:
     """B as [batch, panel, k, column], with zeros past the last column."""
     dtype, width = expr.dtype_of(product.b), tiles.width
-    panel = Axis.new("panel", ceil_div(sizes.n, width))
-    tasks = sizes.batch * panel.extent
-    packed = expr.buffer("packed", tasks * sizes.k * width, dtype)
+    n, depth = volume(product.n), volume(product.k_axes)
+    panel = Axis.new("panel", ceil_div(n, width))
+    tasks = volume(product.batch) * panel.extent
+    packed = expr.buffer("packed", tasks * depth * width, dtype)
     loops = Loops()
     task = loops.variable("task", tasks)
     where = positions((*product.batch, panel), task)
@@ -65,16 +70,16 @@ def _pack(product: Product, sizes: tiling.Sizes, tiles: tiling.Tiling) -> Phase:
     is_contiguous = len(contiguous_runs(product.n, product.b)) == 1 and all(
         expr.stride(access, product.n[-1].var) in (0, 1) for access in expr.loads(product.b)
     )
-    for columns in _panels(loops, number, sizes.n, width):
+    for columns in _panels(loops, number, n, width):
         with ExitStack() as stack:
             steps = [stack.enter_context(loops.loop("k", axis.extent)) for axis in product.k_axes]
             where |= {axis.var: k for axis, k in zip(product.k_axes, steps, strict=True)}
-            row = (task * sizes.k + expr.ravel(steps, [a.extent for a in product.k_axes])) * width
+            row = (task * depth + expr.ravel(steps, [a.extent for a in product.k_axes])) * width
+            for j in loops.vectors(0 if same(columns, width) else width, tiles.lanes):
+                loops.store(packed, row + j, tirx.const(0, dtype))
             for j in loops.vectors(columns, tiles.lanes if is_contiguous else 1):
                 column = (along if is_contiguous else positions)(product.n, number * width + j)
                 loops.store(packed, row + j, expr.substitute(product.b, where | column))
-            for j in loops.vectors(width - columns, tiles.lanes):
-                loops.store(packed, row + columns + j, tirx.const(0, dtype))
     return loops.phase(task, tasks, packed)
 
 
@@ -86,14 +91,24 @@ class _Multiply:
     ) -> None:
         self.product, self.sizes, self.tiles, self.packed = product, sizes, tiles, packed
         self.dtype = expr.dtype_of(product.a)
-        self.heights = tiling.even_parts(tiles.run, tiles.rows)
-        self.tiles_per_run = sum(count for count, _ in self.heights)
-        self.tile_count = sizes.m // tiles.run * self.tiles_per_run
-        self.panel_count = ceil_div(sizes.n, tiles.width)
+        self.n, self.k = volume(product.n), volume(product.k_axes)
+        self.in_run = product.m[-1:] if tiles.run == sizes.row_run else product.m
+        self.runs = product.m[: len(product.m) - len(self.in_run)]
+        self.run = volume(self.in_run)
+        # A run of free length takes the tallest of these that fits. Its last tile steps back.
+        self.heights = sorted({1, ceil_div(tiles.rows, 2), tiles.rows})
+        steps = itertools.pairwise(self.heights)
+        self.height = 1 + sum((b - a) * minimum(self.run // b, 1) for a, b in steps)
+        self.tiles_per_run = ceil_div(self.run, tiles.rows if is_fixed(self.run) else self.height)
+        self.tile_count = volume(self.runs) * self.tiles_per_run
+        self.panel_count = ceil_div(self.n, tiles.width)
         self.k_blocks = ceil_div(sizes.k, tiles.block_k)
         self.loops = Loops()
 
         rows = Axis.new("rows", ceil_div(self.tile_count, tiles.block_tiles))
+        block_tiles = tiles.block_tiles
+        if not rows.is_fixed and tiles.panels_outside:
+            block_tiles = ceil_div(self.tile_count, maximum(rows.extent, 1))
         columns = Axis.new("columns", ceil_div(self.panel_count, tiles.block_panels))
         # Tasks follow the output through memory, so the groups of a convolution come inside rows.
         axes = product.nest.axes
@@ -103,15 +118,16 @@ class _Multiply:
         self.tasks = volume(order)
         self.task = self.loops.variable("task", self.tasks)
         self.where = positions(order, self.task)
-        self.first_tile = self.where.pop(rows.var) * tiles.block_tiles
+        self.first_tile = self.where.pop(rows.var) * block_tiles
         self.first_panel = self.where.pop(columns.var) * tiles.block_panels
-        self.block_tiles = _remaining(self.tile_count, self.first_tile, tiles.block_tiles)
+        self.block_tiles = _remaining(self.tile_count, self.first_tile, block_tiles)
         self.block_panels = _remaining(self.panel_count, self.first_panel, tiles.block_panels)
 
-        # Sums wait in scratch between blocks of k, and for an epilogue that would spill them.
+        # Sums wait in scratch between blocks of k, for an epilogue that would spill them, and
+        # where a free size says how many columns are real.
         self.pitch = tiles.block_panels * tiles.width
         self.staging: Var | None = None
-        if self.k_blocks > 1 or vector.is_long(product.nest.value):
+        if self.k_blocks > 1 or vector.is_long(product.nest.value) or not is_fixed(self.n):
             size = tiles.block_tiles * tiles.rows * self.pitch
             self.staging = self.loops.scratch("sums", size, self.dtype)
 
@@ -121,28 +137,50 @@ class _Multiply:
             if tiles.panels_outside:
                 panel = stack.enter_context(loops.loop("panel", self.block_panels))
             tile = stack.enter_context(loops.loop("tile", self.block_tiles))
-            for rows in loops.cases((self.first_tile + tile) % self.tiles_per_run, self.heights):
+            for rows in self._heights(tile):
                 with ExitStack() as inner:
                     if not tiles.panels_outside:
                         panel = inner.enter_context(loops.loop("panel", self.block_panels))
-                    number = self.first_panel + panel
-                    for columns in _panels(loops, number, self.sizes.n, tiles.width):
+                    n = self.n if is_fixed(self.n) else tiles.width
+                    for columns in _panels(loops, self.first_panel + panel, n, tiles.width):
                         self._tile(k_block, tile, panel, rows, columns)
         if self.staging is not None:
             self._finish_block()
         return loops.phase(self.task, self.tasks, self.product.nest.buffer)
 
-    def _top(self, tile: Index) -> tuple[Expr, Expr]:
-        """The run that a tile of this block is in, and the tile's first row within it."""
-        (taller, _), (_, height) = self.heights
+    def _heights(self, tile: Expr) -> Iterator[int]:
+        """Specialise on how many rows a tile has."""
+        if is_fixed(self.run):
+            number = (self.first_tile + tile) % self.tiles_per_run
+            return self.loops.cases(number, tiling.even_parts(self.run, self.tiles.rows))
+        gaps = [b - a for a, b in itertools.pairwise(self.heights)]
+        counts = list(zip([*gaps, 1], self.heights, strict=True))
+        return self.loops.cases(expr.index(self.height - 1), counts)
+
+    def _span(self, tile: Index) -> tuple[Expr, Expr, Expr]:
+        """The run that a tile of this block is in, its first row there, and how many it has."""
         run, number = expr.unravel(self.first_tile + tile, (0, self.tiles_per_run))
-        return run, number * height + tirx.min(number, expr.index(taller))
+        if not is_fixed(self.run):
+            last = tirx.max(expr.index(self.run - self.height), 0)
+            return run, tirx.min(number * self.height, last), expr.index(self.height)
+        (taller, _), (_, height) = tiling.even_parts(self.run, self.tiles.rows)
+        top = number * height + tirx.min(number, expr.index(taller))
+        return run, top, (number < taller).astype(expr.INDEX) + height
 
     def _row(self, run: Expr, row: Expr) -> dict[Var, Index]:
-        m = self.product.m
-        if len(m) > 1 and self.tiles.run == m[-1].extent:
-            return self.where | positions(m[:-1], run) | {m[-1].var: row}
-        return self.where | positions(m, row)
+        return self.where | positions(self.runs, run) | positions(self.in_run, row)
+
+    def _rows(self, run: Expr, top: Expr, rows: int) -> Callable[[Expr], dict[Var, Index]]:
+        """Where each row of a tile is. LLVM would divide by a free size again at every step."""
+        if is_fixed(volume(self.in_run[1:])):
+            return lambda i: self._row(run, top + i)
+        loops = self.loops
+        kept = {var: loops.local("place", rows, expr.INDEX) for var in positions(self.in_run, top)}
+        with loops.unrolled("row", rows) as i:
+            for var, place in positions(self.in_run, top + i).items():
+                hidden = intrinsics.fenced(tirx.reinterpret("float64", expr.index(place)))
+                loops.store(kept[var], i, tirx.reinterpret(expr.INDEX, hidden))
+        return lambda i: self._row(run, top + i) | {x: expr.load(kept[x], i) for x in kept}
 
     def _staged(self, tile: Index, row: Index, column: Index) -> Expr:
         return (tile * self.tiles.rows + row) * self.pitch + column
@@ -151,13 +189,14 @@ class _Multiply:
         batch = self.product.batch
         number = expr.ravel([self.where[a.var] for a in batch], [a.extent for a in batch])
         number = number * self.panel_count + self.first_panel + panel
-        return (number * self.sizes.k + k) * self.tiles.width
+        return (number * self.k + k) * self.tiles.width
 
     def _tile(self, k_block: Expr, tile: Expr, panel: Expr, rows: int, columns: int) -> None:
         loops, lanes = self.loops, self.tiles.lanes
         width = ceil_div(columns, lanes) * lanes
         left = panel * self.tiles.width
-        run, top = (loops.let("top", each) for each in self._top(tile))
+        run, top = (loops.let("top", each) for each in self._span(tile)[:2])
+        row = self._rows(run, top, rows)
         sums = loops.local("acc", rows * width, self.dtype)
 
         def cells(extent: int = width) -> Iterator[tuple[Expr, Expr, Expr]]:
@@ -169,13 +208,13 @@ class _Multiply:
             loops.store(sums, slot, tirx.const(0, self.dtype))
         for where, k in self._steps(k_block, tile, panel):
             for i, j, slot in cells():
-                a = expr.substitute(self.product.a, where | self._row(run, top + i))
+                a = expr.substitute(self.product.a, where | row(i))
                 b = expr.load(self.packed, self._panel_start(panel, k) + j)
                 loops.store(sums, slot, tirx.Add(tirx.Mul(a, b), expr.load(sums, slot)))
 
         if self.staging is None:
             for i, j, slot in cells(columns):
-                self._store(self._row(run, top + i), left + j, expr.load(sums, slot))
+                self._store(row(i), left + j, expr.load(sums, slot))
             return
         if self.k_blocks > 1:
             with loops.when(k_block > 0):
@@ -191,11 +230,11 @@ class _Multiply:
         """Open the loops over a block of k, yielding A's position and the row of B."""
         loops, runs = self.loops, self.product.k
         extents = [volume(run) for run in runs]
-        per_block = self.tiles.block_k // self.sizes.k_unit
+        per_block = self.tiles.block_k // self.sizes.k_unit if self.k_blocks > 1 else extents[0]
         start = k_block * per_block
         counts = [_remaining(extents[0], start, per_block), *extents[1:]]
         innermost = [extents[-1], per_block] if len(runs) == 1 else [extents[-1]]
-        unroll = next(u for u in (_UNROLL, 3, 2, 1) if all(n % u == 0 for n in innermost))
+        unroll = next(u for u in (_UNROLL, 3, 2, 1) if all(same(n % u, 0) for n in innermost))
         counts[-1] //= unroll
         with ExitStack() as stack:
             steps = [stack.enter_context(loops.loop("k", count)) for count in counts]
@@ -213,7 +252,7 @@ class _Multiply:
     def _prefetch(self, k_block: Expr, panel: Expr, step: Expr, unroll: int) -> None:
         """Fetch the next part of B a little at a time, while the rows use this one."""
         tiles, element_bytes = self.tiles, self.sizes.element_bytes
-        if self.tile_count == 1:
+        if same(self.tile_count, 1):
             return  # B is simply streamed, which the hardware follows
         following = self._panel_start(panel + 1, k_block * tiles.block_k)
         if self.k_blocks > 1:
@@ -234,12 +273,10 @@ class _Multiply:
         loops, tiles = self.loops, self.tiles
         block = self.first_panel // tiles.block_panels
         lanes = tiles.lanes * vector.interleaving(self.product.nest.value)
-        (taller, _), (_, height) = self.heights
-        for columns in _panels(loops, block, self.sizes.n, self.pitch):
+        for columns in _panels(loops, block, self.n, self.pitch):
             with loops.loop("tile", self.block_tiles) as tile:
-                run, top = (loops.let("top", each) for each in self._top(tile))
-                is_taller = (self.first_tile + tile) % self.tiles_per_run < taller
-                with loops.loop("row", is_taller.astype(expr.INDEX) + height) as i:
+                run, top, height = (loops.let("top", each) for each in self._span(tile))
+                with loops.loop("row", height) as i:
                     for j in loops.vectors(columns, lanes):
                         total = expr.load(self.staging, self._staged(tile, i, j))
                         self._store(self._row(run, top + i), j, total)
@@ -252,6 +289,7 @@ class _Multiply:
         self.loops.store(nest.buffer, expr.substitute(nest.offset, where), value)
 
 
-def _remaining(total: int, start: Expr, most: int) -> Index:
+def _remaining(total: Extent, start: Expr, most: Extent) -> Index:
     """The length of the block that begins at `start`."""
-    return most if total % most == 0 else tirx.min(expr.index(most), total - start)
+    is_whole = exact_quotient(total, most) is not None
+    return most if is_whole else tirx.min(expr.index(most), total - start)

@@ -19,8 +19,11 @@ from schedules.nest import (
     flat_index,
     merge_contiguous,
     positions,
+    sure_volume,
+    typical_volume,
     volume,
 )
+from topi_ext import sizes
 
 _FEWEST_ROWS = 4
 
@@ -28,10 +31,13 @@ _FEWEST_ROWS = 4
 def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase | None:
     """One phase for all of `nests`, or None unless they share leading axes and keep within them."""
     deepest = min(len(nest.axes) - (not vector.reduces_along_memory(nest, cpu)) for nest in nests)
-    is_small = sum(map(vector.cost, nests)) < generic.SERIAL_BELOW
+    cost = sum(map(vector.cost, nests))
+    is_small = cost < generic.SERIAL_BELOW and all(nest.is_fixed for nest in nests)
     for depth in range(max(deepest, 0), -1, -1):
         rows = nests[0].axes[:depth]
-        if not is_small and volume(rows) < _FEWEST_ROWS:
+        is_free = not all(row.is_fixed for row in rows)
+        are_short = is_free and cost // typical_volume(rows) < generic.SERIAL_BELOW
+        if not (is_small or are_short) and sure_volume(rows) < _FEWEST_ROWS:
             break
         aligned = _align(nests, rows)
         if aligned and _stays_in_row(aligned, rows):
@@ -42,7 +48,7 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
 def _align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[Nest] | None:
     """The nests without their leading axes, which all become `rows`."""
     leading = [list(zip(nest.axes, rows, strict=False)) for nest in nests]
-    if any(axis.extent != row.extent for pairs in leading for axis, row in pairs):
+    if not all(sizes.same(axis.extent, row.extent) for pairs in leading for axis, row in pairs):
         return None
     return [
         nest.substitute({axis.var: row.var for axis, row in pairs})
@@ -90,7 +96,7 @@ def _phase(
 
     tasks = 1 if serial else volume(rows)
     task = loops.variable("task", tasks)
-    with loops.loop("row", volume(rows) // tasks) as row:
+    with loops.loop("row", volume(rows) if serial else 1) as row:
         where = positions(rows, row if serial else task)
         for nest in nests:
             moved = nest.map(lambda root: expr.rewrite(root, to_scratch))

@@ -32,6 +32,9 @@ class Sizes:
     """The memory of A per row: less than `k` elements where windows overlap."""
     k_unit: int
     """Blocks of the reduction must be a multiple of this."""
+    free_m: bool = False
+    free_run: bool = False
+    """Whether `m` and `row_run` are only typical, so that tiles can't be fitted to them."""
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,13 @@ def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float,
         widths = [(all_vectors // vectors, vectors), (1, all_vectors % vectors)]
         for run in {sizes.m, sizes.row_run}:
             scattered = run > sizes.row_run
+            is_free = sizes.free_m if scattered else sizes.free_run
             for rows in range(1, min(most_rows, run) + 1):
                 time = sum(
                     down * across * _tile_time(high, wide, sizes.k, scattered)
-                    for down, high in even_parts(run, rows)
+                    for down, high in (
+                        [(run / rows + 0.5, rows)] if is_free else even_parts(run, rows)
+                    )
                     for across, wide in widths
                     if wide
                 )

@@ -13,7 +13,9 @@ from schedules.cpu import guards
 from schedules.expr import Index
 from schedules.hardware import Cpu
 from schedules.loops import Loops
-from schedules.nest import Axis, Nest, Reduction, volume
+from schedules.nest import Axis, Nest, Reduction, typical_volume
+from topi_ext import sizes
+from topi_ext.sizes import Extent
 
 # Independent accumulators, to hide the latency of a vector addition.
 _CHAINS = 4
@@ -61,7 +63,7 @@ def reduces_along_memory(nest: Nest, cpu: Cpu) -> bool:
         main is not None
         and expr.stride(main, last.var) == 1
         and expr.stride(main, nest.axes[-1].var) not in (0, 1)
-        and last.extent >= lanes_for(nest, cpu)
+        and last.typical >= lanes_for(nest, cpu)
     )
 
 
@@ -113,6 +115,22 @@ def _blocks(loops: Loops, span: range, size: int) -> Iterator[tuple[Expr, int]]:
         yield expr.index(span.stop - rest), rest
 
 
+def _overlapping(
+    loops: Loops, extent: Extent, lengths: Sequence[int]
+) -> Iterator[tuple[Expr, int]]:
+    """Cover a free size with the longest blocks that fit. The last steps back to end with it."""
+    length, *shorter = lengths
+    if shorter and not sizes.at_least(extent, length):
+        with loops.when(expr.index(extent) >= length):
+            yield from _overlapping(loops, extent, [length])
+        with loops.otherwise():
+            yield from _overlapping(loops, extent, shorter)
+        return
+    end = tirx.max(expr.index(extent) - length, 0)  # TVM divides faster what it knows is positive
+    with loops.loop("block", expr.ceil_div(extent, length)) as block:
+        yield tirx.min(block * length, end) if length > 1 else block, length
+
+
 def _last_two(nest: Nest) -> tuple[Axis, ...]:
     return (Axis.new("unit", 1), Axis.new("unit", 1), *nest.axes)[-2:]
 
@@ -123,29 +141,31 @@ def tile_shape(nest: Nest, lanes: int) -> tuple[int, int]:
     if not nest.reduce_axes:
         return lanes if _is_transposed(nest, row, column) else 1, lanes
     shares_loads = any(expr.stride(x, row.var) == 0 for x in expr.loads(*nest.sources))
-    if row.extent > 1 and (shares_loads or column.extent < _CHAINS * lanes):
+    if row.typical > 1 and (shares_loads or column.typical < _CHAINS * lanes):
         return _CHAINS, lanes
     # Down a long column, wider tiles make more use of each line and page that they visit.
-    return 1, _CHAINS * lanes * (2 if volume(nest.reduce_axes) > 256 else 1)
+    return 1, _CHAINS * lanes * (2 if typical_volume(nest.reduce_axes) > 256 else 1)
 
 
 def _tile_outputs(loops: Loops, nest: Nest, lanes: int) -> None:
     row, column = _last_two(nest)
     height, width = tile_shape(nest, lanes)
-    for rows in guards.segments(nest, row):
-        # One row more is better than a block of one row.
-        taller = (
-            height == _CHAINS
-            and bool(nest.reduction)
-            and len(rows) % height
-            and len(rows) % (height + 1) == 0
-        )
-        for top, tall in _blocks(loops, rows, height + bool(taller)):
-            for columns in guards.segments(nest, column):
-                for left, wide in _blocks(loops, columns, width):
-                    tile = Axis.new("row", tall), Axis.new("column", wide)
-                    where = {row.var: top + tile[0].var, column.var: left + tile[1].var}
-                    _tile(loops, nest.substitute(where).with_axes(tile, nest.reduce_axes), lanes)
+
+    def cover(axis: Axis, *lengths: int, may_grow: bool = False) -> Iterator[tuple[Expr, int]]:
+        if not axis.is_fixed:
+            yield from _overlapping(loops, axis.extent, sorted({*lengths, 1}, reverse=True))
+            return
+        most = lengths[0]
+        for span in guards.segments(nest, axis):
+            # One row more is better than a block of one row.
+            grows = may_grow and len(span) % most != 0 and len(span) % (most + 1) == 0
+            yield from _blocks(loops, span, most + grows)
+
+    for top, tall in cover(row, height, may_grow=height == _CHAINS and bool(nest.reduction)):
+        for left, wide in cover(column, width, lanes, lanes // interleaving(nest.value)):
+            tile = Axis.new("row", tall), Axis.new("column", wide)
+            where = {row.var: top + tile[0].var, column.var: left + tile[1].var}
+            _tile(loops, nest.substitute(where).with_axes(tile, nest.reduce_axes), lanes)
 
 
 def _tile(loops: Loops, nest: Nest, lanes: int) -> None:
@@ -208,7 +228,8 @@ def _steps(loops: Loops, nest: Nest) -> Iterator[Nest]:
         yield nest
         return
     axis, *inner = nest.reduce_axes
-    is_short = axis.extent <= _WINDOW and (not inner or volume(nest.reduce_axes) <= 9)
+    is_short = axis.is_fixed and axis.extent <= _WINDOW
+    is_short &= not inner or typical_volume(nest.reduce_axes) <= 9
     with loops.loop("k", axis.extent, ForKind.UNROLLED if is_short else ForKind.SERIAL) as k:
         step = nest.substitute({axis.var: k})
         # Innermost, a guard is cheaper left to fold away as the tile unrolls.
@@ -220,11 +241,20 @@ def _reduce_across_lanes(loops: Loops, nest: Nest, lanes: int) -> None:
     """One output: each lane reduces its share of the last axis, and then the lanes combine."""
     assert nest.reduction is not None
     *outer, last = nest.reduce_axes
-    size = 1 << (min(_CHAINS * lanes, last.extent).bit_length() - 1)
+    size = 1 << (min(_CHAINS * lanes, last.typical).bit_length() - 1)
     totals = _Accumulators(loops, nest.reduction, size, lanes)
+
+    def free_blocks() -> Iterator[tuple[Expr, int]]:
+        done, end = expr.index(0), expr.index(last.extent)
+        for length in sorted({size, min(size, lanes), 1}, reverse=True):
+            with loops.loop("block", (end - done) // length) as block:
+                yield done + block * length, length
+            done = end // length * length
+
     with ExitStack() as stack:
         where = {axis.var: stack.enter_context(loops.loop("k", axis.extent)) for axis in outer}
-        for start, length in _blocks(loops, range(last.extent), size):
+        blocks = _blocks(loops, range(last.extent), size) if last.is_fixed else free_blocks()
+        for start, length in blocks:
             for slot in loops.vectors(length, lanes, ForKind.UNROLLED):
                 totals.gather(slot, nest, where | {last.var: start + slot})
     while size := size // 2:
@@ -246,5 +276,5 @@ def is_long(value: Expr) -> bool:
 
 def cost(nest: Nest) -> int:
     """Roughly the scalar instructions that the nest runs."""
-    reducing = _size(*nest.sources) * volume(nest.reduce_axes) if nest.reduction else 0
-    return volume(nest.axes) * (reducing + _size(nest.value))
+    reducing = _size(*nest.sources) * typical_volume(nest.reduce_axes) if nest.reduction else 0
+    return typical_volume(nest.axes) * (reducing + _size(nest.value))

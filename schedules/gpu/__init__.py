@@ -23,7 +23,7 @@ def schedule(
     *,
     free_layout: bool = False,
 ) -> Scheduled:
-    """Schedule a tensor expression of constant shape that has no hand-written loops.
+    """Schedule a tensor expression that has no hand-written loops.
 
     Given a `host`, what reads only constants is scheduled for that, to run once before the upload.
     """

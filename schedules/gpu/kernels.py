@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from tvm import tirx
 from tvm.tirx import Expr, Var
@@ -13,14 +14,16 @@ from schedules.gpu.combine import combine_across_threads
 from schedules.gpu.intrinsics import rounded
 from schedules.hardware import Gpu
 from schedules.loops import Loops, Phase
-from schedules.nest import Axis, Nest, merge_contiguous, positions, volume
+from schedules.nest import Axis, Nest, merge_contiguous, positions, typical_volume, volume
 from schedules.packing import repack
 from schedules.partial import in_parts
+from topi_ext.sizes import Extent, is_fixed, typical
 
 # Fewer outputs than this don't fill a GPU with a thread each.
 _FEW = 16384
 # A thread of a product sums at most this many rows by this many columns.
 _MOST_EACH = 4
+_MOST_BLOCKS = (1 << 31) - 1
 
 
 def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nest], list[Phase]]:
@@ -28,33 +31,41 @@ def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nes
     nest = merge_contiguous(ieee.exact_nest(nest, lambda node: rounded(node, gpu.kind)))
     side = 1 << (gpu.threads.bit_length() - 1) // 2
     found = products.match(nest, constants)
-    if found and min(volume(found.m), volume(found.n)) >= 8 and side >= 4:
+    if found and min(typical_volume(found.m), typical_volume(found.n)) >= 8 and side >= 4:
         in_order = nest.with_axes(nest.axes, found.k_axes)
         packed, packings = repack(in_order, constants)
         found = products.match(packed, {*constants, *(x.buffer for x in packings)}) or found
-        _product(loops := Loops(), found, side, gpu.units)
-        return packings, [_phase(loops, nest)]
+        _product(loops := _Kernel(), found, side, gpu.units)
+        return packings, [loops.writing(nest)]
 
-    wanted = _FEW // gpu.threads // volume(nest.axes) * 4
+    wanted = _FEW // gpu.threads // typical_volume(nest.axes) * 4
     packings, phases = [], []
-    for part in in_parts(nest, min(volume(nest.reduce_axes) // (16 * gpu.threads), wanted)):
-        main, length = part.main_load(), volume(part.reduce_axes)
+    for part in in_parts(nest, min(typical_volume(nest.reduce_axes) // (16 * gpu.threads), wanted)):
+        main, length = part.main_load(), typical_volume(part.reduce_axes)
         is_contiguous = (
             length > 1 and main is not None and expr.stride(main, part.reduce_axes[-1].var) == 1
         )
-        loops = Loops()
-        if length >= 64 and (is_contiguous or volume(part.axes) < _FEW // 16):
+        loops = _Kernel()
+        if length >= 64 and (is_contiguous or typical_volume(part.axes) < _FEW // 16):
             _block_per_output(loops, part, gpu.threads)
         else:
             packed, more = repack(part, constants)
             packings += more
             _thread_per_output(loops, packed, gpu.threads)
-        phases.append(_phase(loops, part))
+        phases.append(loops.writing(part))
     return packings, phases
 
 
-def _phase(loops: Loops, nest: Nest) -> Phase:
-    return Phase(expr.index_var("task"), 1, loops.finish(), (nest.buffer,), on_gpu=True)
+class _Kernel(Loops):
+    def blocks(self, count: Extent) -> AbstractContextManager[Expr]:
+        """A free count is no part of the code: the launch supplies it."""
+        self._count = count
+        return self.threads("blockIdx.x", count if is_fixed(count) else _MOST_BLOCKS)
+
+    def writing(self, nest: Nest) -> Phase:
+        return Phase(
+            expr.index_var("task"), self._count, self.finish(), (nest.buffer,), on_gpu=True
+        )
 
 
 def _store(loops: Loops, nest: Nest, where: dict[Var, Index], totals: Sequence[Expr] = ()) -> None:
@@ -80,7 +91,7 @@ def _reduce(loops: Loops, nest: Nest, steps: Iterator[dict[Var, Index]]) -> list
     return totals
 
 
-def _thread_per_output(loops: Loops, nest: Nest, most: int) -> None:
+def _thread_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
     def steps(where: dict[Var, Index], axes: Sequence[Axis]) -> Iterator[dict[Var, Index]]:
         if not axes:
             yield where
@@ -89,9 +100,9 @@ def _thread_per_output(loops: Loops, nest: Nest, most: int) -> None:
             yield from steps(where | {axes[0].var: k}, axes[1:])
 
     count = volume(nest.axes)
-    threads = min(most, count)
+    threads = min(most, typical(count))
     with (
-        loops.threads("blockIdx.x", ceil_div(count, threads)) as block,
+        loops.blocks(ceil_div(count, threads)) as block,
         loops.threads("threadIdx.x", threads) as thread,
         loops.only_if([block * threads + thread < count]),
     ):
@@ -99,12 +110,12 @@ def _thread_per_output(loops: Loops, nest: Nest, most: int) -> None:
         _store(loops, nest, where, _reduce(loops, nest, steps(where, nest.reduce_axes)))
 
 
-def _block_per_output(loops: Loops, nest: Nest, most: int) -> None:
+def _block_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
     assert nest.reduction is not None
     length = volume(nest.reduce_axes)
-    threads = min(most, 1 << (length // 2).bit_length() - 1)
+    threads = min(most, 1 << (typical(length) // 2).bit_length() - 1)
     with (
-        loops.threads("blockIdx.x", volume(nest.axes)) as block,
+        loops.blocks(volume(nest.axes)) as block,
         loops.threads("threadIdx.x", threads) as thread,
     ):
         where = positions(nest.axes, block)
@@ -122,15 +133,17 @@ def _block_per_output(loops: Loops, nest: Nest, most: int) -> None:
             _store(loops, nest, where, totals)
 
 
-def _product(loops: Loops, product: products.Product, side: int, units: int) -> None:
+def _product(loops: _Kernel, product: products.Product, side: int, units: int) -> None:
     """A block stages strips of both factors in shared memory; a thread sums a few by a few."""
     in_a = expr.variables(product.a)
     batch = [axis for axis in product.batch if axis.var in in_a]
     rows, columns = product.m, [axis for axis in product.batch if axis not in batch] + product.n
     m, n, k = volume(rows), volume(columns), volume(product.k_axes)
-    tall, wide = (min(_MOST_EACH, 1 << (ceil_div(size, side) - 1).bit_length()) for size in (m, n))
+    tall, wide = (
+        min(_MOST_EACH, 1 << (ceil_div(typical(x), side) - 1).bit_length()) for x in (m, n)
+    )
     while tall * wide > 1 and (
-        volume(batch) * ceil_div(m, tall * side) * ceil_div(n, wide * side) < units
+        typical(volume(batch) * ceil_div(m, tall * side) * ceil_div(n, wide * side)) < units
     ):
         tall, wide = (tall // 2, wide) if tall > wide else (tall, wide // 2)
     grid = [
@@ -141,7 +154,7 @@ def _product(loops: Loops, product: products.Product, side: int, units: int) -> 
     dtype = expr.dtype_of(product.a)
     zero = tirx.const(0, dtype)
     with (
-        loops.threads("blockIdx.x", volume(grid)) as block,
+        loops.blocks(volume(grid)) as block,
         loops.threads("threadIdx.x", side * side) as thread,
     ):
         where = positions(grid, block)

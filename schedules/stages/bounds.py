@@ -10,6 +10,7 @@ from tvm import ir, sym, te, tirx
 from tvm.tirx import Expr, Var
 
 from schedules import expr, tensors
+from schedules.indices import Analyzer
 from schedules.lowered import Parameters
 from schedules.stages.schedule import Schedule
 from schedules.stages.stage import BLOCKS, THREADS, Split, Stage, is_reducing
@@ -22,9 +23,7 @@ Load = Callable[[te.Tensor, list[Expr]], Expr]
 class Formulas(Translator):
     """Translates with the inlined stages expanded. `load` says what any other read is."""
 
-    def __init__(
-        self, schedule: Schedule, symbols: Values, analyzer: sym.Analyzer, load: Load
-    ) -> None:
+    def __init__(self, schedule: Schedule, symbols: Values, analyzer: Analyzer, load: Load) -> None:
         super().__init__(analyzer)
         self._schedule, self._symbols, self._load = schedule, symbols, load
         computed = (x.op for x in schedule.stages if isinstance(x.op, te.ComputeOp))
@@ -148,7 +147,7 @@ class _Placer:
     def __init__(self, schedule: Schedule, parameters: Parameters) -> None:
         self._schedule, self._symbols = schedule, parameters.symbols
         self._arguments = {op for op, _ in parameters.buffers}
-        self._analyzer = sym.Analyzer()
+        self._analyzer = Analyzer()
         self._formulas = Formulas(schedule, self._symbols, self._analyzer, unknown)
         self._readers: dict[Stage, set[Placed]] = {}
         self.placed: dict[Stage, Placed] = {}
@@ -240,7 +239,7 @@ class _Placer:
             values, _, _ = reader.positions(self._formulas, own, spans)
             values |= {old: values[new] for old, new in reader.renamed.items()}
             before = len(reads)
-            recorder = Formulas(self._schedule, self._symbols, sym.Analyzer(), record)
+            recorder = Formulas(self._schedule, self._symbols, Analyzer(), record)
             for formula in tensors.formulas(reader.stage.op):
                 for part in expr.children(formula) if type(formula) is tirx.Reduce else [formula]:
                     recorder.formula(part, values)
@@ -311,7 +310,7 @@ def _check_covered(
     reader: Placed,
     here: list[Expr],
     reads: list[list[Expr]],
-    analyzer: sym.Analyzer,
+    analyzer: Analyzer,
 ) -> None:
     """An argument must be computed in full, which is sure only if its reader is its twin."""
 

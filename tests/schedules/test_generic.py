@@ -8,6 +8,7 @@ from schedules.program import Argument
 from tests.nets import Net, assert_close
 from tests.random_graphs import RandomNet
 from tvmsched.codegen import llvm
+from tvmsched.codegen.formulas import Formulas
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -75,7 +76,9 @@ def test_any_tensor_expression_is_parallel_and_vectorised(define):
     isa = hardware.INSTRUCTION_SETS["avx2"]
     x = te.placeholder((1000, 1000))
     phase = schedules.cpu.schedule([Argument(x)], [define(x)], hardware.Cpu(isa)).phases[0]
-    code = llvm.build({"kernel": llvm.Function.of(phase, isa).code}, isa).inspect_source("asm")
+    code = llvm.build(
+        {"kernel": llvm.Function.of(phase, isa, Formulas().slot).code}, isa
+    ).inspect_source("asm")
     assert phase.tasks >= 32
     assert "%ymm" in code
     assert "expf" not in code

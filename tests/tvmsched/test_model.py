@@ -70,15 +70,6 @@ def test_fixing_a_named_size_fixes_it_everywhere(difference):
     assert [x.shape for x in model.inputs] == [(5, 3), (5, 3)]
 
 
-def test_each_call_specialises_a_model_with_free_sizes():
-    net, proto = small_cnn(batch="n")
-    model = ts.compile(proto)
-    for batch in (1, 3, 1):
-        feed = {"image": net.random(batch, 3, 32, 32)}
-        assert_close(model(**feed), reference(proto, feed))
-    assert model(net.random(0, 3, 32, 32))[0].shape == (0, 10)
-
-
 def test_a_size_that_a_node_cannot_take():
     net = Net()
     x = net.input(net.random(1, 2, 9), "signal", [1, 2, -1])

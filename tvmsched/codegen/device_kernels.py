@@ -6,14 +6,17 @@ from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 import tvm
+import tvm_ffi
 from tvm import ir, tirx
-from tvm.tirx import Var
+from tvm.tirx import Stmt, Var
 from tvm.tirx.build import codegen_build
 
+from schedules import expr
 from schedules import target as targets
 from schedules.hardware import InstructionSet
-from schedules.loops import Phase
+from schedules.loops import Phase, with_sizes
 from schedules.lowered import Lowered, Parameter
+from topi_ext import sizes
 from tvmsched.codegen import cache, gpu, llvm, operators
 from tvmsched.codegen.entries import describe
 from tvmsched.runtime.devices import nvcc
@@ -25,17 +28,31 @@ from tvmsched.runtime.plan import DeviceKernel
 class GpuFunction:
     symbol: str
     """Names the code by its content."""
-    phase: Phase
+    code: tirx.PrimFunc
     buffers: list[Var]
     writes: int
-    tasks: ClassVar[int] = 1
+    tasks: sizes.Extent
     scratch: ClassVar[int] = 0
 
     @staticmethod
-    def of(phase: Phase, kind: str) -> GpuFunction:
+    def of(phase: Phase, kind: str, slots: llvm.Slots) -> GpuFunction:
+        """Only the kernel may read free sizes, so its parameters get lengths that mention none."""
         buffers = phase.buffers
-        symbol = "k" + cache.key(kind, ir.save_json(tirx.PrimFunc(buffers, phase.body)))
-        return GpuFunction(symbol, phase, buffers, len(phase.writes))
+        plain = {
+            x: expr.buffer(x.name, 1 << 40, str(x.dtype))
+            for x in buffers
+            if not sizes.is_fixed(expr.size_of(x))
+        }
+
+        def sized(node: Stmt) -> Stmt:
+            if not isinstance(node, tirx.AttrStmt):
+                return with_sizes(node, slots)
+            return tirx.AttrStmt(node.node, node.attr_key, node.value, sized(node.body))
+
+        body = sized(tvm_ffi.structural_map(phase.body, (Var, lambda x: plain.get(x, x))))
+        code = tirx.PrimFunc([plain.get(x, x) for x in buffers], body)
+        symbol = "k" + cache.key(kind, ir.save_json(code))
+        return GpuFunction(symbol, code, buffers, len(phase.writes), phase.tasks)
 
     def compile(self, device: Device) -> DeviceKernel:
         arch = device._arch if device.kind == "cuda" and nvcc.is_available() else None
@@ -52,9 +69,9 @@ class GpuFunction:
     def _generate(self, target: targets.Target) -> DeviceKernel:
         parameters = [
             Parameter(f"a{i}", x, str(x.dtype), i < self.writes, [tuple(x.shape)])
-            for i, x in enumerate(self.buffers)
+            for i, x in enumerate(self.code.params)
         ]
-        lowered = Lowered(self.symbol, parameters, self.phase.body, "gpu")
+        lowered = Lowered(self.symbol, parameters, self.code.body, "gpu")
         module, where = operators.split([lowered], target)
         (launch,) = describe(lowered, module[self.symbol], with_launches=True).launches
         device_side = tvm.IRModule({launch["kernel"]: module[launch["kernel"]]})
@@ -63,9 +80,7 @@ class GpuFunction:
             built: tvm.runtime.Module = codegen_build(gpu.finish(device_side), where)
         source = built.inspect_source("cuda" if target.kind == "cuda" else "")
         arguments = [position for position, _ in launch["arguments"]]
-        return DeviceKernel(
-            launch["kernel"], arguments, launch["blocks"][0], launch["threads"][0], source
-        )
+        return DeviceKernel(launch["kernel"], arguments, launch["threads"][0], source)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +92,14 @@ class RemoteFunction:
     isa: InstructionSet
     buffers: list[Var]
     writes: int
-    tasks: int
-    scratch: int
+    tasks: sizes.Extent
+    scratch: sizes.Extent
 
     @staticmethod
-    def of(phase: Phase, isa: InstructionSet) -> RemoteFunction:
-        f = llvm.Function.of(phase, isa)
+    def of(phase: Phase, isa: InstructionSet, slots: llvm.Slots) -> RemoteFunction:
+        f = llvm.Function.of(phase, isa, slots)
         return RemoteFunction(f"remote {f.symbol}", f, isa, f.buffers, f.writes, f.tasks, f.scratch)
 
     def compile(self, _: Device) -> DeviceKernel:
         arguments, code = list(range(len(self.buffers) + 1)), self.function.compile(self.isa)
-        return DeviceKernel(self.function.symbol, arguments, self.tasks, 1, "", code, self.scratch)
+        return DeviceKernel(self.function.symbol, arguments, 1, "", code)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from tvm.tirx import Expr, Stmt, Var
 
 from schedules import expr
 from schedules.hardware import InstructionSet, host_machine
-from schedules.loops import Loops, Phase, on_stack
+from schedules.loops import SIZES, Loops, Phase, on_stack, with_sizes
+from topi_ext.sizes import Extent
 from tvmsched.codegen import cache
 from tvmsched.runtime import memory
 
@@ -30,7 +31,11 @@ _PASSES = (
 )
 
 
-def byte_size(buffer: Var) -> int:
+Slots = Callable[[Extent], int]
+"""Says where a free size is in the table of them."""
+
+
+def byte_size(buffer: Var) -> Extent:
     return expr.size_of(buffer) * expr.element_bytes(str(buffer.dtype))
 
 
@@ -47,19 +52,20 @@ class Function:
     code: tirx.PrimFunc
     buffers: list[Var]
     writes: int
-    tasks: int
-    scratch: int
+    tasks: Extent
+    scratch: Extent
 
     @staticmethod
-    def of(phase: Phase, isa: InstructionSet) -> Function:
+    def of(phase: Phase, isa: InstructionSet, slots: Slots) -> Function:
         parameters = list(map(expr.index_var, ("bases", "arguments", "scratch", "begin", "end")))
         bases_at, arguments_at, scratch_at, begin, end = parameters
-        loops = Loops()
-        bases, arguments = words(loops, "bases", bases_at), words(loops, "arguments", arguments_at)
+        head, loops = Loops(), Loops()
+        bases, arguments = words(head, "bases", bases_at), words(head, "arguments", arguments_at)
         buffers = phase.buffers
         for i, buffer in enumerate(buffers):
             base = expr.load(bases, expr.load(arguments, 2 * i))
-            loops.pointer(buffer, base + expr.load(arguments, 2 * i + 1))
+            address = base + expr.load(arguments, 2 * i + 1)
+            (head if buffer.same_as(SIZES) else loops).pointer(buffer, address)
         scratch = 0
 
         def in_scratch(buffer: Var) -> Stmt:
@@ -79,10 +85,11 @@ class Function:
             loops.emit(in_scratch(buffer))
         with loops.loop("step", end - begin) as step:
             # The bounds tell TVM that dividing the task needs no care for signs.
-            task = tirx.max(tirx.min(begin + step, expr.index(phase.tasks - 1)), expr.index(0))
+            task = tirx.max(tirx.min(begin + step, expr.index(phase.tasks) - 1), expr.index(0))
             loops.emit(tirx.Bind(phase.task, task))
             loops.emit(tvm_ffi.structural_map(phase.body, (tirx.AllocBuffer, planned)))
-        code = tirx.PrimFunc(parameters, loops.finish())
+        head.emit(with_sizes(loops.finish(), slots))
+        code = tirx.PrimFunc(parameters, head.finish())
         symbol = "k" + cache.key(isa, ir.save_json(code))
         return Function(symbol, code, buffers, len(phase.writes), phase.tasks, scratch)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tvm
 import tvm_ffi
-from tvm import ir, tirx
-from tvm.tirx import Expr, Stmt
+from tvm import tirx
+from tvm.tirx import Stmt
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from schedules import expr, limits
@@ -105,10 +105,5 @@ def _for_cpu(function: Lowered, _: Target) -> Stmt:
             on_stack(node.buffer) if 0 < size <= _MOST_ON_STACK else tirx.AllocBuffer(node.buffer)
         )
 
-    def maths(root: Expr) -> Expr:
-        node = expr.rebuild(root, list(map(maths, expr.children(root))))
-        better = intrinsics.function(node) if type(node) is ir.Call else None
-        return node if better is None else better
-
-    body = function.body if function.kind else map_expressions(function.body, maths)
+    body = function.body if function.kind else map_expressions(function.body, intrinsics.functions)
     return tvm_ffi.structural_map(body, (tirx.AllocBuffer, allocate))

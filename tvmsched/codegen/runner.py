@@ -154,7 +154,9 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
     spins = code.counter("spins")
     with code.loop("launch", count) as number, code.when(code.atomic("get", team.FAILED) < 1):
         row = number * launcher.ROW
-        tasks = code.let("tasks", load(table, row + launcher.TASKS))
+        base = load(llvm.words(code, "bases", bases), load(table, row + launcher.TASKS_BASE))
+        place = llvm.words(code, "place", base + load(table, row + launcher.TASKS_OFFSET))
+        tasks = code.let("tasks", load(place, 0))
         code.store(code.team, team.FUNCTION, load(table, row + launcher.FUNCTION))
         code.store(code.team, team.ARGUMENTS, load(table, row + launcher.ARGUMENTS))
         with code.when(tirx.min(tasks, threads) < 2):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tvm import ir, relax
 
+from topi_ext import sizes
 from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, shape_of
 from tvmsched.runtime.plan import Origin
 
@@ -44,7 +45,12 @@ class _Folder:
 
     def call(self, var: relax.Expr, *operators: str) -> ir.Call | None:
         value = self._values.get(var)
+        if isinstance(value, relax.Var) and self._uses[value] == 1:
+            return self.call(value, *operators)
         return value if isinstance(value, ir.Call) and value.op.name in operators else None
+
+    def _origins_of(self, var: relax.Var) -> tuple[Origin, ...]:
+        return self._origins.get(var) or self._origins_of(self._values[var])
 
     def _absorbs(self, var: relax.Expr, *operators: str) -> ir.Call | None:
         """The call that makes `var`, if it has one reader and a constant second operand."""
@@ -63,9 +69,10 @@ class _Folder:
             conv is not None
             and conv.attrs.out_layout.index("C") == axis
             and self._varying.isdisjoint(norm.args[1:])
-            and (biased is None or shape_of(convolved) == shape_of(x))
+            and all(map(sizes.same, shape_of(convolved), shape_of(x)))
+            and len(shape_of(convolved)) == rank
         )
-        origins = [o for var in ((convolved, x) if folds else ()) for o in self._origins[var]]
+        origins = [o for var in ((convolved, x) if folds else ()) for o in self._origins_of(var)]
         if len(set(map(self._device_of, (*origins, *self._origins[result])))) > 1:
             folds, origins = False, []
 

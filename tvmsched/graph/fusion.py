@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from tvm import te
 
 from schedules import tensors
-from topi_ext import transform
+from topi_ext import sizes, transform
 from tvmsched.graph.operators import Dataflow, Kind, Operator, Value
 from tvmsched.runtime.plan import Origin, Work
 
@@ -55,8 +55,10 @@ class Kernel:
         products = sum(x.operations for x in self.operators if x.kind is Kind.PRODUCT)
         others = sum(x.operations for x in self.operators) - products
         written = sum(value.nbytes for value in self.results)
-        most = max(written, 4 * (products + others))  # a gather reads little of its table
-        return Work(products, others, written + sum(min(x.nbytes, most) for x in self.operands))
+        most = max(written, 4 * (products + others), key=sizes.example)
+        # A gather reads little of its table.
+        read = sum(min(x.nbytes, most, key=sizes.example) for x in self.operands)
+        return Work(products, others, written + read)
 
     def define(self) -> tuple[dict[Value, te.Tensor], list[te.Tensor]]:
         """The kernel as one tensor expression: its inputs and its outputs."""
@@ -145,7 +147,7 @@ class _Fuser:
             result = operator.results[0]
             if operator in self._homes or operator.kind not in (Kind.MAP, Kind.VIEW):
                 break
-            if (result.size, result.constant) != (first.size, first.constant):
+            if not sizes.same(result.size, first.size) or result.constant != first.constant:
                 break
             others = (self._makers[x] for x in operator.operands if x in self._makers)
             later = (x for x in others if self._position[x] > self._position[product])

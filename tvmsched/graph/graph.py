@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 from tvm import ir, relax, te
 
-from topi_ext import transform
-from tvmsched.runtime.plan import Check, Origin, Shape
+from topi_ext import sizes, transform
+from tvmsched.runtime.parts import Sequel
+from tvmsched.runtime.plan import Check, Origin
 
 Define = Callable[[Sequence[te.Tensor]], list[te.Tensor]]
 """A tensor expression, as a function from its inputs to its outputs."""
@@ -29,17 +31,25 @@ class Graph:
     origins: Mapping[relax.Var, tuple[Origin, ...]]
     expressions: Mapping[str, Define]
     """What each `call_dps_packed` computes: the operators that Relax lacks."""
+    pattern: Sequence[int | str]
+    """Its calls, as `Sizing` describes them."""
+    part: str = ""
+    sequel: Sequel | None = None
 
 
-def shape_of(value: relax.Expr) -> Shape:
-    return tuple(int(extent) for extent in value.ty.shape.values)
+def shape_of(value: relax.Expr) -> tuple[sizes.Extent, ...]:
+    return sizes.of_shape(value.ty.shape.values)
+
+
+def tensor_type(shape: Sequence[sizes.Extent], dtype: str) -> relax.TensorType:
+    return relax.TensorType(list(map(transform.size, shape)), dtype)
 
 
 def dtype_of(value: relax.Expr) -> str:
     return str(value.ty.dtype.dtype)
 
 
-def placeholder(shape: Sequence[int], dtype: str) -> te.Tensor:
+def placeholder(shape: Sequence[sizes.Extent], dtype: str) -> te.Tensor:
     return te.placeholder([transform.size(extent) for extent in shape], dtype, "x")
 
 
@@ -84,22 +94,55 @@ class GraphBuilder(relax.BlockBuilder):
         self.bindings: list[relax.VarBinding] = []
         self.origins: dict[relax.Var, tuple[Origin, ...]] = {}
         self.expressions = dict(expressions or {})
+        self._is_converting = False
+        self._promised: dict[relax.Var, tuple[np.ndarray, str, Origin]] = {}
 
     @contextlib.contextmanager
     def converting(self, *origins: Origin) -> Iterator[None]:
         self._begin_binding_block()
+        self._is_converting = True
         try:
             yield
         finally:
+            self._is_converting = False
             bindings = list(self._end_block().bindings)
+        for binding in bindings:
+            if isinstance(binding.var.ty, relax.TensorType) and binding.var.ty.shape is None:
+                raise ValueError("its shape depends on how free sizes compare")
         self.bindings += bindings
         self.origins |= {binding.var: origins for binding in bindings}
+
+    def tidied(self, value: relax.Expr) -> relax.Expr:
+        """With each size spelled as it now is, since that is how Relax tells that two are equal."""
+        tidy = tensor_type(shape_of(value), dtype_of(value))
+        if all(map(tvm_ffi.structural_equal, tidy.shape.values, value.ty.shape.values)):
+            return value
+        binding = relax.VarBinding(relax.Var("alias", tidy), value)
+        if self._is_converting:
+            self.emit_normalized(binding)
+        else:
+            self.bindings.append(binding)
+        return binding.var
+
+    def promised(self, elements: np.ndarray, dtype: str, origin: Origin) -> relax.Var:
+        """A small tensor of sizes. Few are ever read by a kernel, so it waits for `made`."""
+        var = relax.Var("sizes", tensor_type(elements.shape, dtype))
+        self._promised[var] = elements, dtype, origin
+        return var
+
+    def made(self, value: relax.Expr) -> relax.Expr:
+        if value in self._promised:
+            elements, dtype, origin = self._promised.pop(value)
+            call = self.normalize(self.call_te(transform.table, elements, dtype))
+            self.bindings.append(relax.VarBinding(value, call))
+            self.origins[value] = (origin,)
+        return value
 
     def call_te(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> relax.Expr:
         typed = [self.normalize(arg) if isinstance(arg, ir.Call) else arg for arg in args]
         operands, define = defer_te(func, typed, kwargs)
         results = define([placeholder(shape_of(x), dtype_of(x)) for x in operands])
-        types = [relax.TensorType(transform.shape_of(x), x.dtype) for x in results]
+        types = [tensor_type(transform.shape_of(x), x.dtype) for x in results]
         name = f"te{len(self.expressions)}"
         self.expressions[name] = define
         return relax.call_dps_packed(name, relax.Tuple(operands), types)

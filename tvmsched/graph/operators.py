@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax, te, tirx, topi
+from tvm import ir, relax, te, tirx
 
 from schedules import expr, tensors
-from topi_ext import nn, transform
+from topi_ext import nn, sizes, transform
 from tvmsched.errors import UnsupportedError, reason
 from tvmsched.graph.graph import Define, Graph, defer_te, dtype_of, placeholder, shape_of
-from tvmsched.runtime.plan import Origin, Shape
+from tvmsched.runtime.plan import Origin
 
 # As operations on vectors: a function such as exp, and a step of a serial loop.
 _FUNCTION, _SERIAL = 10, 32
@@ -26,18 +26,18 @@ _FUNCTION, _SERIAL = 10, 32
 class Value:
     """A tensor of the graph."""
 
-    shape: Shape
+    shape: tuple[sizes.Extent, ...]
     dtype: str
     constant: bool
     literal: np.ndarray | None = None
     weight: str | None = None
 
     @property
-    def size(self) -> int:
+    def size(self) -> sizes.Extent:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> sizes.Extent:
         return self.size * np.dtype(self.dtype).itemsize
 
     @property
@@ -68,7 +68,7 @@ class Operator:
     define: Define
     kind: Kind
     origins: Sequence[Origin]
-    operations: int
+    operations: sizes.Extent
     """Roughly."""
 
 
@@ -84,15 +84,9 @@ def _reshape(bb: Any, call: ir.Call) -> None:
     bb.call_te(transform.reshape, call.args[0], shape_of(call))
 
 
-def _cumsum(bb: Any, call: ir.Call) -> None:
-    bb.call_te(
-        topi.cumsum, call.args[0], call.attrs.axis, dtype_of(call), bool(call.attrs.exclusive)
-    )
-
-
 # Where TVM has no legalisation, or one that needs a real BlockBuilder or nests too deeply.
 _LEGALISERS: dict[str, Callable[[Any, ir.Call], object]] = {
-    "relax.cumsum": _cumsum,
+    "relax.reshape": _reshape,
     "relax.expand_dims": _reshape,
     "relax.matmul": lambda bb, call: bb.call_te(nn.matmul, *call.args),
     "relax.concat": lambda bb, call: bb.call_te(
@@ -190,7 +184,7 @@ class _Lowering:
 
     def _add(self, operands: list[Value], define: Define, origins: Sequence[Origin]) -> list[Value]:
         outputs = define([placeholder(x.shape, x.dtype) for x in operands])
-        constant = all(operand.constant for operand in operands)
+        constant = all(operand.constant for operand in operands) and not tensors.free_sizes(outputs)
         results = [Value(transform.shape_of(x), str(x.dtype.dtype), constant) for x in outputs]
         if not tensors.is_pure(outputs):
             steps = _SERIAL * sum(result.size for result in results)
@@ -207,7 +201,7 @@ def _only(define: Define, position: int, inputs: Sequence[te.Tensor]) -> list[te
     return [define(inputs)[position]]
 
 
-def _operations(output: te.Tensor) -> int:
+def _operations(output: te.Tensor) -> sizes.Extent:
     def count(node: ir.Expr) -> int:
         if tensors.is_read(node):
             return 0
@@ -218,7 +212,7 @@ def _operations(output: te.Tensor) -> int:
     total = 0
     for stage in tensors.producers_first([output]):
         if isinstance(stage.op, te.ComputeOp) and not tensors.is_view(stage):
-            extents = (int(axis.dom.extent) for axis in (*stage.op.axis, *stage.op.reduce_axis))
+            extents = tensors.extents((*stage.op.axis, *stage.op.reduce_axis))
             total += math.prod(extents) * count(tensors.body_of(stage))
     return total
 

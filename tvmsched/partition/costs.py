@@ -47,8 +47,8 @@ class Speed:
         return self.copy_us / 1e6 + size / self.copy_gbps / 1e9 if size else 0.0
 
 
-Speeds = Callable[[str, Sequence[Shape]], Speed]
-"""Of a device, for a model's input shapes."""
+Speeds = Callable[[str, Sequence[Shape] | None], Speed]
+"""Of a device, for a model's input shapes if they are known."""
 
 TYPICAL_GPU = Speed(8000, 400, 4, 12, 15)
 TYPICAL_REMOTE = Speed(200, 30, 2, 0.04, 500)

@@ -6,8 +6,10 @@ a thread.
 
 from __future__ import annotations
 
+import functools
 import queue
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +20,10 @@ from tvmsched.runtime.launcher import Code
 from tvmsched.runtime.machine import Machine
 from tvmsched.runtime.memory import OverBudgetError
 from tvmsched.runtime.plan import HOST, Plan, is_cpu
+from tvmsched.runtime.sizing import DRAW, ENTROPY, Values
 from tvmsched.runtime.workspace import Span, Turns, Workspace
+
+_MOST_SPARE_BYTES = 256 << 20
 
 
 class Executor:
@@ -30,13 +35,27 @@ class Executor:
     def __init__(
         self,
         plan: Plan,
+        values: Values,
         weights: Mapping[str, Blob],
         machine: Machine,
         holdings: Mapping[str, Holdings],
+        outgrown: Executor | None = None,
     ) -> None:
+        """One that takes over from an `outgrown` one leaves room to grow further."""
         self.plan, self._machine = plan, machine
-        layout, code = Layout(plan, machine), Code(plan.objects, plan.runner)
         names = {HOST, *(step.device for step in plan.steps)}
+        # A copy between devices, and a GPU's recorded launches, have their sizes built in.
+        self.is_elastic = names == {HOST}
+        needs = [b.size for b in plan.buffers if b.kind == "temporary"]
+        needs += [launch.scratch for step in plan.steps for launch in step.launches]
+        self._room = {name: values[name] for name in needs if isinstance(name, str)}
+        for name, size in self._room.items() if outgrown else ():
+            self._room[name] = max(size + min(size, _MOST_SPARE_BYTES), outgrown._room[name])  # type: ignore[union-attr]
+        self._sized = plan.at(lambda size: self._room.get(size) or values(size))
+
+        pool, key = holdings[HOST].pool, " ".join(("code", *plan.objects)).encode()
+        code = pool[key] = pool.get(key) or Code(plan.objects, plan.runner)
+        layout = Layout(self._sized, machine)
         # The others go before the CPUs, since they may refuse.
         self._lanes = {
             name: (CpuLane if is_cpu(name) else QueueLane)(
@@ -44,34 +63,20 @@ class Executor:
             )
             for name in sorted(names, key=lambda name: (is_cpu(name), name))
         }
-        self._idle: queue.SimpleQueue[Workspace] = queue.SimpleQueue()
-        self._idle.put(Workspace(plan, self._lanes, machine.processor))
+        self._code, self._idle = code, queue.SimpleQueue[Workspace]()
+        self._idle.put(Workspace(self._sized, self._lanes, machine.processor))
+
+    def holds(self, values: Values) -> bool:
+        return self.is_elastic and all(values[name] <= size for name, size in self._room.items())
 
     def run(
-        self,
-        inputs: Sequence[np.ndarray],
-        spans: list[Span] | None = None,
-        turns: Turns | None = None,
-    ) -> list[np.ndarray]:
-        """`inputs` are contiguous and of the plan's shapes and types; they are only read.
-
-        Given `spans`, each device runs a step at a time and adds its times. Given `turns`, the
-        calling thread drives every device itself.
-        """
-        try:
-            results = [np.empty(result.shape, result.dtype) for result in self.plan.results]
-        except MemoryError as error:
-            raise DeviceError(f"cpu:0 has no room for the outputs: {error}") from None
+        self, arrays: Sequence[np.ndarray], spans: list[Span] | None, turns: Turns | None
+    ) -> None:
         workspace = self._take()
         try:
-            workspace.run([*inputs, *results], spans, turns)
+            workspace.run(arrays, spans, turns)
         finally:
             self._idle.put(workspace)
-        count = len(results) - len(self.plan.checks)
-        for check, result in zip(self.plan.checks, results[count:], strict=True):
-            if not check.low <= (value := int(result)) <= check.high:
-                raise InputError(check.message.replace("{}", str(value), 1))
-        return results[:count]
 
     def _take(self) -> Workspace:
         try:
@@ -79,7 +84,48 @@ class Executor:
         except queue.Empty:
             pass
         try:
-            return Workspace(self.plan, self._lanes, self._machine.processor)
+            return Workspace(self._sized, self._lanes, self._machine.processor)
         except OverBudgetError:
             pass
         return self._idle.get()  # the budgets allow no more calls at once
+
+
+class Specialisation:
+    """An executor, and the sizes of one kind of call."""
+
+    def __init__(self, executor: Executor, values: Values, draws: Iterator[int]) -> None:
+        self.executor, self._values, self._draws = executor, values, draws
+        plan, names = executor.plan, executor.plan.sizing.table
+        self._results = [(tuple(map(values, x.shape)), x.dtype) for x in plan.results]
+        self._checks = [check.at(values) for check in plan.checks]
+        self._tables = [np.array(list(map(values, names)), np.int64)] if names else []
+        self._random = {name: names.index(name) for name in (ENTROPY, DRAW) if name in names}
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return self.executor.plan.at(self._values)
+
+    def run(
+        self,
+        inputs: Sequence[np.ndarray],
+        spans: list[Span] | None = None,
+        turns: Turns | None = None,
+    ) -> list[np.ndarray]:
+        """`inputs` are contiguous and of the right shapes and types; they are only read.
+
+        Given `spans`, each device runs a step at a time and adds its times. Given `turns`, the
+        calling thread drives every device itself.
+        """
+        try:
+            results = [np.empty(shape, dtype) for shape, dtype in self._results]
+        except (MemoryError, ValueError) as error:
+            raise DeviceError(f"cpu:0 has no room for the outputs: {error}") from None
+        tables = [self._tables[0].copy()] if self._random else self._tables
+        for name, slot in self._random.items():
+            tables[0][slot] = next(self._draws) if name == DRAW else secrets.randbits(62) + 1
+        self.executor.run([*inputs, *results, *tables], spans, turns)
+        count = len(results) - len(self._checks)
+        for check, result in zip(self._checks, results[count:], strict=True):
+            if not check.low <= (value := int(result)) <= check.high:
+                raise InputError(check.about(value))
+        return results[:count]

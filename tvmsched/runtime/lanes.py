@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any
 
@@ -23,7 +23,7 @@ from tvmsched.runtime.plan import CONSTANT, HOST, Fault, FaultError, Launch, Pla
 Start = Callable[[Sequence[int]], None]
 """Starts some steps, given the addresses of the call's inputs and results."""
 
-# A CPU call's base addresses: zero, for constants; its arena; then its inputs and its results.
+# A CPU call's base addresses: zero, for constants; its arena; then its inputs, results and sizes.
 _ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)
 # The most that OpenCL drivers ask of a buffer within another. CUDA asks less.
 _QUEUE_ALIGNMENT = 512
@@ -85,8 +85,10 @@ class Blame:
 
 
 def array_position(plan: Plan, number: int) -> int | None:
-    """Where a buffer stands among a call's inputs and results, if it is one of them."""
+    """Where a buffer stands among a call's inputs, results and sizes, if it is one of them."""
     buffer = plan.buffers[number]
+    if buffer.kind == "sizes":
+        return len(plan.input_shapes) + len(plan.results)
     first = {"input": 0, "output": len(plan.input_shapes)}.get(buffer.kind)
     return None if first is None else first + buffer.source
 
@@ -207,6 +209,7 @@ class QueueLane:
         calls = []
         for launch in (x for number in steps for x in self._plan.steps[number].launches):
             kernel = self._plan.kernels[launch.symbol]
+            kernel = replace(kernel, blocks=launch.tasks, scratch=launch.scratch)
             operands = [self.find(arena, launch.buffers[i]) for i in kernel.arguments]
             calls.append((kernel, self._programs[launch.symbol].handle, operands))
         with self._allocating:

@@ -14,9 +14,9 @@ from tvmsched.runtime.plan import Launch
 Place = tuple[int, int]
 """Where a buffer is: an index into the call's base addresses, and an offset from that base."""
 
-# A row of the table, in 64-bit words.
-FUNCTION, TASKS, ARGUMENTS = range(3)
-ROW = 3
+# A row of the table, in 64-bit words. The last two are the place of its number of tasks.
+FUNCTION, ARGUMENTS, TASKS_BASE, TASKS_OFFSET = range(4)
+ROW = 4
 
 
 class Code:
@@ -32,7 +32,7 @@ class Code:
 
 def scratch_of(launches: Sequence[Launch], threads: int) -> tuple[int, int]:
     """How many threads they keep busy, and the bytes that each of those needs."""
-    used = threads if any(launch.tasks > 1 for launch in launches) else 1
+    used = threads if any(x.tasks > 1 or x.slot is not None for x in launches) else 1
     return used, memory.aligned(max((launch.scratch for launch in launches), default=0))
 
 
@@ -48,10 +48,12 @@ class Launcher:
         self._arguments = np.array([places[b] for x in launches for b in x.buffers], np.int64)
         sizes = (len(launch.buffers) * self._arguments.strides[0] for launch in launches)
         starts = itertools.accumulate(sizes, initial=memory.address(self._arguments))
-        rows = [
-            (code.functions[launch.symbol].handle, launch.tasks, start)
-            for launch, start in zip(launches, starts, strict=False)
-        ]
+        self._tasks = np.array([launch.tasks for launch in launches], np.int64)
+        rows, fixed = [], (0, memory.address(self._tasks))
+        for number, (launch, start) in enumerate(zip(launches, starts, strict=False)):
+            base, offset = fixed if launch.slot is None else places[launch.buffers[-1]]
+            offset += 8 * (number if launch.slot is None else launch.slot)
+            rows.append((code.functions[launch.symbol].handle, start, base, offset))
         self._table = np.array(rows, np.int64)
         self._address = memory.address(self._table)
 

@@ -22,7 +22,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
+    return (size + alignment - 1) // alignment * alignment
 
 
 def address(array: np.ndarray) -> int:

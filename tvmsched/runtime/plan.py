@@ -1,13 +1,16 @@
-"""A compiled model for one set of input shapes, as plain data."""
+"""A compiled model, as plain data. A `Size` in it is a number or names one of its formulas."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from schedules import hardware
 from tvmsched.errors import DeviceError
+from tvmsched.runtime.parts import Sequel
+from tvmsched.runtime.sizes import Size
+from tvmsched.runtime.sizing import Sizing
 
 Shape = tuple[int, ...]
 
@@ -53,6 +56,7 @@ class Buffer:
     """Memory that launches read and write.
 
     input, output: the caller's array at position `source`, which any CPU device uses in place.
+    sizes: the call's table of sizes, which follows its outputs.
     weight: the model's original weight named `source`.
     literal: `Plan.literals[source]`.
     derived: computed from constants, once, by `Plan.setup`.
@@ -62,7 +66,7 @@ class Buffer:
     """
 
     kind: str
-    size: int
+    size: Size
     source: Any = None
     device: str = HOST
 
@@ -74,9 +78,12 @@ class Launch:
     symbol: str
     buffers: Sequence[int]
     writes: int
-    tasks: int = 1
-    scratch: int = 0
+    tasks: Size = 1
+    """On a GPU, blocks."""
+    scratch: Size = 0
     """Bytes for each thread."""
+    slot: int | None = None
+    """Where a call's number of tasks is, if it varies, in the table that is its last buffer."""
 
 
 @dataclass(frozen=True)
@@ -84,22 +91,22 @@ class DeviceKernel:
     name: str
     arguments: Sequence[int]
     """Positions among a launch's buffers."""
-    blocks: int
     threads: int
     source: str
     binary: bytes = b""
-    """For CUDA, if there was a compiler; for a remote CPU, whose blocks are tasks."""
+    """For CUDA, if there was a compiler, and for a remote CPU."""
+    blocks: int = 0
     scratch: int = 0
-    """Bytes for each thread of a remote CPU. The last argument holds them."""
+    """These two are a launch's. A remote CPU's last argument holds its threads' scratch."""
 
 
 class Work(NamedTuple):
     """What a kernel's time is estimated from."""
 
-    products: int = 0
+    products: Size = 0
     """Multiplies and adds in convolutions and matrix products."""
-    others: int = 0
-    moved: int = 0
+    others: Size = 0
+    moved: Size = 0
     """Bytes read and written."""
 
 
@@ -111,7 +118,7 @@ class Step:
     reason: str
     origins: Sequence[Origin] = ()
     work: Work = Work()  # noqa: RUF009  (it is immutable)
-    operations: int = 0
+    operations: Size = 0
     launches: Sequence[Launch] = ()
     copy: Sequence[int] = ()
     """The buffers that a value passes through: between two GPUs, one is on the host."""
@@ -126,17 +133,24 @@ class Step:
 @dataclass(frozen=True)
 class Result:
     dtype: str
-    shape: Sequence[int]
+    shape: Sequence[Size]
 
 
 @dataclass(frozen=True)
 class Check:
     """A hidden integer result that must lie in `low..high`, or else the inputs were invalid."""
 
-    low: int
-    high: int
-    message: str
-    """`{}` stands for the value."""
+    low: Size
+    high: Size
+    fault: str
+    """`{value}` stands for the value, and `{size}` for one more than `high`."""
+    where: str
+
+    def at(self, value: Callable[[Size], Size]) -> Check:
+        return replace(self, low=value(self.low), high=value(self.high))
+
+    def about(self, value: int) -> str:
+        return f"{self.fault.format(value=value, size=self.high + 1)}, at {self.where}"
 
 
 @dataclass(frozen=True)
@@ -150,7 +164,11 @@ class Plan:
     remarks: Sequence[str]
     """About the placement as a whole."""
     faults: Sequence[Fault]
-    input_shapes: Sequence[Shape]
+    part: str
+    """The key of the part of the model that it is for; '' for the first."""
+    sizing: Sizing
+    sequel: Sequel | None
+    input_shapes: Sequence[tuple[Size, ...]]
     results: Sequence[Result]
     """The model's outputs, and then one for each check."""
     checks: Sequence[Check]
@@ -162,6 +180,25 @@ class Plan:
     kernels: Mapping[str, DeviceKernel]
     literals: Sequence[bytes]
     runner: bytes
+
+    def at(self, value: Callable[[Size], Size]) -> Plan:
+        """With `value` applied to each size."""
+
+        def launch(x: Launch) -> Launch:
+            return replace(x, tasks=value(x.tasks), scratch=value(x.scratch))
+
+        def step(x: Step) -> Step:
+            work, launches = Work(*map(value, x.work)), list(map(launch, x.launches))
+            return replace(x, work=work, operations=value(x.operations), launches=launches)
+
+        return replace(
+            self,
+            input_shapes=[tuple(map(value, shape)) for shape in self.input_shapes],
+            results=[Result(x.dtype, list(map(value, x.shape))) for x in self.results],
+            checks=[check.at(value) for check in self.checks],
+            buffers=[replace(x, size=value(x.size)) for x in self.buffers],
+            steps=list(map(step, self.steps)),
+        )
 
     def encode(self) -> tuple[dict[str, Any], list[bytes]]:
         content = asdict(replace(self, objects={}, literals=(), runner=b""))
@@ -185,6 +222,8 @@ class Plan:
         typed: dict[str, Any] = {
             "targets": {name: hardware.decode(x) for name, x in content["targets"].items()},
             "faults": [replace(Fault(**x), nodes=tuple(x["nodes"])) for x in content["faults"]],
+            "sizing": Sizing(**content["sizing"]),
+            "sequel": content["sequel"] and Sequel.decode(content["sequel"]),
             "input_shapes": [tuple(shape) for shape in content["input_shapes"]],
             "results": [Result(**entry) for entry in content["results"]],
             "checks": [Check(**entry) for entry in content["checks"]],

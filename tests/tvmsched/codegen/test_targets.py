@@ -13,9 +13,11 @@ from tests.nets import Net, small_cnn
 from topi_ext import nn
 from tvmsched import compiler, pipeline
 from tvmsched.codegen import llvm
-from tvmsched.frontends.onnx import importer
+from tvmsched.codegen.formulas import Formulas
+from tvmsched.frontends.onnx import program
 from tvmsched.graph.graph import placeholder
 from tvmsched.partition.placer import Placer, Wishes
+from tvmsched.specialiser import Case
 
 ELF_MACHINE = {"x86_64": 62, "aarch64": 183}
 MULTIPLY_ADD = {"avx512": r"vfmadd\w+.*%zmm", "avx2": r"vfmadd\w+.*%ymm", "neon": r"fmla\s+v"}
@@ -34,7 +36,7 @@ def _transformer_block():
 def test_models_cross_compile(isa, make):
     net, proto = make()
     source = compiler.read(proto)
-    graph = importer.to_graph(source, [x.shape for x in net.feed.values()])
+    graph = program.to_graph(source, Case(tuple(x.shape for x in net.feed.values())))
     placer = Placer(Wishes(source.request, source.nodes))
     plan = pipeline.build_plan(
         graph, hardware.Cpu(isa), placer, {}, False, lambda done, total: None
@@ -63,7 +65,9 @@ def test_inner_loops_use_full_vectors_and_never_spill(name, define):
     order = (0, 2, 3, 1) if x.ndim == 4 else None
     arguments = [Argument(x, order), Argument(w, constant=True)]
     phase = schedules.cpu.schedule(arguments, [out], hardware.Cpu(isa), free_layout=True).phases[-1]
-    code = llvm.build({"kernel": llvm.Function.of(phase, isa).code}, isa).inspect_source("asm")
+    code = llvm.build(
+        {"kernel": llvm.Function.of(phase, isa, Formulas().slot).code}, isa
+    ).inspect_source("asm")
     blocks = re.split(r"^\.LBB\w+:|^\s+(?:j\w+|b\.\w+|cbn?z)\s.*$", code, flags=re.MULTILINE)
     inner = [block for block in blocks if len(re.findall(MULTIPLY_ADD[name], block)) >= 16]
     assert inner

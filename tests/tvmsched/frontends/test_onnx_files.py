@@ -76,8 +76,7 @@ def test_malformed_graphs():
         (net.MatMul(x, x, name="square"), r"'square' \(MatMul\)"),
         (net.Reshape(x, [4, 2], name="bend"), r"'bend' \(Reshape\)"),
         (net.Add(x, [1], name="mixed"), r"'mixed' \(Add\)"),
-        (net.Reshape(x, net.input(np.array([3, 2]))), "a shape that is not constant"),
-        (net.MaxPool(net.input((1, 1, 4)), kernel_shape=[2], outputs=2)[1], "its output"),
+        (net.BatchNormalization(x, *net.random(4, 3), training_mode=1, outputs=3)[0], "training"),
     ):
         with pytest.raises(ts.ModelError, match=message) as caught:
             ts.compile(net.model(output))

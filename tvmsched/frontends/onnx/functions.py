@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import graphlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -23,6 +23,24 @@ def opset_of(function: onnx.FunctionProto | onnx.ModelProto, default: int) -> in
     return max(
         (x.version for x in function.opset_import if x.domain in ("", "ai.onnx")), default=default
     )
+
+
+def scope_of(call: onnx.NodeProto) -> str:
+    """A start for the names of a node's own tensors."""
+    return f"({max(call.output, key=bool)})"
+
+
+def rename(graph: onnx.GraphProto, renamed: Callable[[str], str]) -> None:
+    values: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.value_info]
+    for value in values:
+        value.name = renamed(value.name)
+    for node in graph.node:
+        node.input[:], node.output[:] = (
+            list(map(renamed, node.input)),
+            list(map(renamed, node.output)),
+        )
+        for inner in support.subgraphs(node):
+            rename(inner, renamed)
 
 
 def instantiate(
@@ -46,10 +64,6 @@ def instantiate(
         return names.get(name, scope + name)
 
     def adapt(node: onnx.NodeProto) -> None:
-        node.input[:], node.output[:] = (
-            list(map(renamed, node.input)),
-            list(map(renamed, node.output)),
-        )
         for attribute in list(node.attribute):
             if (reference := attribute.ref_attr_name) and reference not in given:
                 node.attribute.remove(attribute)
@@ -57,16 +71,12 @@ def instantiate(
                 own = attribute.name
                 attribute.CopyFrom(given[reference])
                 attribute.name = own
-            elif attribute.HasField("g"):
-                graph = attribute.g
-                values: list[Any] = [*graph.input, *graph.output, *graph.initializer]
-                for value in values:
-                    value.name = renamed(value.name)
-                for inner in graph.node:
+            else:
+                for inner in attribute.g.node:
                     adapt(inner)
 
-    body = [onnx.NodeProto.FromString(node.SerializeToString()) for node in function.node]
-    for node in body:
+    rename(graph := onnx.GraphProto(node=function.node), renamed)
+    for node in (body := list(graph.node)):
         adapt(node)
     pairs = zip(function.output, call.output, strict=False)
     return body + [onnx.helper.make_node("Identity", [renamed(a)], [b]) for a, b in pairs if b]

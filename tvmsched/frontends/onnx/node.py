@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from topi_ext import nn
+from topi_ext import nn, sizes, transform
+from topi_ext.sizes import Extent
 from tvmsched.errors import NodeError, UnsupportedError
 from tvmsched.graph.graph import GraphBuilder, dtype_of, shape_of
-from tvmsched.runtime.plan import Check, Shape
+from tvmsched.runtime.plan import Check
 
 Converter = Callable[["Node"], Any]
-"""Returns a Relax expression or a NumPy array, or a list of them."""
+"""Returns a Relax expression, a NumPy array or a Prefix, or a list of them."""
 
 CONVERTERS: dict[str, Converter] = {}
 """For the operators that TVM's converter can't be left to do alone."""
+PARAMETERS: dict[str, Sequence[int]] = {"If": [0]}
+"""The inputs whose values must be known before a node can be converted."""
 
 _tvm_converters = functools.cache(onnx_frontend._get_convert_map)
 
 
-def converts(*operators: str) -> Callable[[Converter], Converter]:
+def converts(*operators: str, knowing: Sequence[int] = ()) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(operators, converter))
+        PARAMETERS.update(dict.fromkeys(operators, knowing))
         return converter
 
     return register
@@ -38,12 +43,23 @@ def constant(array: np.ndarray) -> relax.Expr:
     return relax.const(np.array(array, order="C"), array.dtype.name)
 
 
+@dataclass(frozen=True)
+class Prefix:
+    """A result whose length along an axis is computed: the first `count[0]` of `padded`."""
+
+    padded: relax.Expr
+    count: relax.Expr
+    axis: int = 0
+
+
 @dataclass
 class Node:
     proto: onnx.NodeProto
     opset: int
     builder: GraphBuilder
     inputs: list[relax.Expr | None]
+    elements: Sequence[np.ndarray | None]
+    """The values of the inputs that are known. An array of objects holds free sizes."""
     fed_by: Sequence[frozenset[str]]
     """For each input, the model's inputs that it depends on."""
     checks: list[tuple[relax.Expr, Check]] = field(default_factory=list)
@@ -53,6 +69,7 @@ class Node:
             attribute.name: onnx.helper.get_attribute_value(attribute)
             for attribute in self.proto.attribute
         }
+        self.unread = {i for i, value in enumerate(self.inputs) if value is not None}
 
     def __str__(self) -> str:
         return f"node {self.proto.name!r} ({self.operator})"
@@ -63,24 +80,40 @@ class Node:
 
     def get(self, attribute: str, default: Any = None) -> Any:
         value = self.attributes.get(attribute, default)
+        if isinstance(value, list) and value and isinstance(value[0], bytes):
+            return [each.decode(errors="replace") for each in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def __getitem__(self, position: int) -> Any:
         """An input, or None if it is left out."""
+        self.ignore(position)
         return self.inputs[position] if position < len(self.inputs) else None
 
-    def shape(self, position: int = 0) -> Shape:
+    def every(self) -> list[Any]:
+        return [self[position] for position in range(len(self.inputs))]
+
+    def ignore(self, position: int) -> None:
+        """A node is refused if its converter neither reads an input nor says this of it."""
+        self.unread.discard(position)
+
+    def gives(self, position: int) -> bool:
+        return any(self.proto.output[position : position + 1])
+
+    def shape(self, position: int = 0) -> tuple[Extent, ...]:
         return shape_of(self[position])
 
     def dtype(self, position: int = 0) -> str:
         return dtype_of(self[position])
 
-    def scalar(self, value: float, dtype: str | None = None) -> relax.Expr:
-        return constant(np.array(value, dtype or self.dtype()))
+    def scalar(self, value: Any, dtype: str | None = None) -> relax.Expr:
+        dtype = dtype or self.dtype()
+        if isinstance(value, sizes.Size):
+            return self.formula((), lambda: sizes.to_tir(value).astype(dtype))
+        return constant(np.array(value, dtype))
 
-    def axis(self, axis: int) -> int:
-        """An axis of the first input, counted from the front."""
-        rank = len(self.shape())
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """Counted from the front, of the first input or of a tensor with `extra` more axes."""
+        axis, rank = operator.index(axis), len(self.shape()) + extra
         self.require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
         return axis % rank
 
@@ -88,13 +121,21 @@ class Node:
         value = self[position]
         return value.value.numpy() if isinstance(value, ir.GenericConst) else None
 
-    def parameter(self, position: int, name: str) -> Any:
+    def parameter(self, position: int, name: str = "") -> Any:
         """A list or number that old opsets give as an attribute and new ones as an input."""
         if self[position] is None:
             return self.get(name)
-        if (value := self.known(position)) is None:
-            raise self.unsupported(f"{name} that is not constant")
+        if (value := self.elements[position]) is None:
+            raise self.unsupported(f"an input {self.proto.input[position]!r} that is not constant")
         return value.tolist()
+
+    def number(self, position: int, name: str = "", default: Any = None) -> Any:
+        """A parameter with one element."""
+        if (value := self.parameter(position, name)) is None:
+            return default
+        values = np.array(value, object).ravel()
+        self.require(len(values) == 1, f"its input {position} must be one number, not {value}")
+        return values[0]
 
     def require(self, condition: bool, otherwise: str) -> None:
         if not condition:
@@ -106,8 +147,26 @@ class Node:
     def emit(self, value: relax.Expr) -> relax.Expr:
         return self.builder.emit(value) if isinstance(value, ir.Call) else value
 
-    def te(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> relax.Expr:
-        return self.builder.emit_te(function, *args, **kwargs)
+    def te(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A tensor, or a list of them."""
+        result = self.builder.emit_te(function, *args, **kwargs)
+        if isinstance(result.ty, ir.TupleType):
+            return [
+                self.builder.emit(ir.TupleGetItem(result, i)) for i in range(len(result.ty.fields))
+            ]
+        return result
+
+    def formula(
+        self, shape: Sequence[Extent], element: Callable[..., tirx.Expr], *operands: relax.Expr
+    ) -> relax.Expr:
+        """`element` is given the operands as tensors, and then the indices."""
+        name = self.operator.lower()
+        return self.te(
+            lambda *xs: transform.compute(shape, lambda *at: element(*xs, *at), name), *operands
+        )
+
+    def reshape(self, value: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
+        return self.te(transform.reshape, value, shape)
 
     def cast(self, value: relax.Expr, dtype: str) -> relax.Expr:
         value = self.emit(value)
@@ -117,26 +176,41 @@ class Node:
             return constant(value.value.numpy().astype(dtype))
         return self.emit(relax.op.astype(value, dtype))
 
+    def aligned(self, *values: relax.Expr) -> list[relax.Expr]:
+        """The values, such that Relax can see how their free sizes broadcast."""
+        values = tuple(map(self.emit, values))
+        whole, results = sizes.broadcast(*map(shape_of, values)), []
+        for value in values:
+            pairs = list(zip(shape_of(value), whole[len(whole) - value.ty.ndim :], strict=True))
+            shape = [
+                1 if sizes.example(a) != sizes.example(b) or sizes.same(a, 1) else b
+                for a, b in pairs
+            ]
+            if not all(map(sizes.same, shape, shape_of(value))):
+                value = self.formula(shape, lambda x, *at: x(*at), value)
+            results.append(self.builder.tidied(value))
+        return results
+
     def by_tvm(self) -> Any:
         """Convert with TVM's own converter."""
         attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in self.attributes.items()}
         attributes["tvm_custom"] = {"name": self.proto.name, "num_outputs": len(self.proto.output)}
         convert = _tvm_converters()[self.operator].get_converter(self.opset)
-        return convert(self.builder, onnx_frontend.onnx_input(self.inputs), attributes, [{}, {}])
+        return convert(self.builder, onnx_frontend.onnx_input(self.every()), attributes, [{}, {}])
 
     def check_range(
-        self, position: int, values: relax.Expr, low: int, high: int, fault: str
+        self, position: int, values: relax.Expr, low: Extent, high: Extent, fault: str
     ) -> None:
         """Refuse a call in which some of `values`, made from an input, lie outside `low..high`.
 
-        `{}` in `fault` stands for such a value. The kernels run regardless, so they must be safe.
+        `fault` is as in a Check. The kernels run regardless, so they must be safe.
         """
         names = ", ".join(map(repr, sorted(self.fed_by[position])))
-        message = f"{fault}, at {self}" + (f": check input {names}" if names else "")
+        check = Check(low, high, fault, str(self) + (f": check input {names}" if names else ""))
         if isinstance(values, ir.GenericConst):
             array = values.value.numpy()
-            for value in array[(array < low) | (array > high)][:1]:
-                raise NodeError(message.replace("{}", str(value), 1))
+            for value in map(int, (array.min(), array.max()) if array.size else ()):
+                if not low <= value <= high:
+                    raise NodeError(check.about(value))
         elif 0 not in shape_of(values):
-            outlier = self.te(nn.outlier, self.cast(values, "int64"), low, high)
-            self.checks.append((outlier, Check(low, high, message)))
+            self.checks.append((self.te(nn.outlier, self.cast(values, "int64"), low, high), check))

@@ -6,6 +6,7 @@ an initializer that holds no data. Reading needs no TVM, so a cached model is qu
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.version_converter
 from google.protobuf.message import DecodeError
 
 from tvmsched.errors import ModelError, UnsupportedError, reason
@@ -25,6 +27,9 @@ from tvmsched.runtime.signature import Dimension, Input
 
 # Protobuf's limit, which is why larger models have external data.
 _LARGEST_FILE = 1 << 31
+# Protobuf reads few more.
+_MOST_NESTING = 24
+_TOO_DEEP = f"its loops and branches nest over {_MOST_NESTING} deep: flatten some"
 _ANONYMOUS = frozenset(("", "?", "None", "none", "-1"))
 
 
@@ -42,7 +47,8 @@ def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
     else:
         raise ModelError(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
     try:
-        return _Reader(proto, folder, Spool(spool_folders)).source(name)
+        _check_nesting([*proto.graph.node, *(x for each in proto.functions for x in each.node)])
+        return _Reader(_upgraded(proto), folder, Spool(spool_folders)).source(name)
     except ModelError as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -62,10 +68,31 @@ def _parse(path: Path) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(data)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {reason(error)}") from None
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise UnsupportedError(f"{path}: {_TOO_DEEP}") from None
         raise ModelError(
             f"{path} is not an ONNX model, or is cut short: download or export it again"
         ) from None
+
+
+def _check_nesting(nodes: Sequence[onnx.NodeProto]) -> None:
+    for _ in range(_MOST_NESTING + 1):
+        nodes = [x for node in nodes for graph in support.subgraphs(node) for x in graph.node]
+    if nodes:
+        raise UnsupportedError(_TOO_DEEP)
+
+
+def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """What ONNX's converter can't bring up to date is left, to be refused by name."""
+    opset = functions.opset_of(proto, support.OLDEST_OPSET)
+    if not any(support.is_obsolete(x.op_type, opset) for x in support.all_nodes(proto.graph)):
+        return proto
+    try:
+        onnx.checker.check_model(proto)  # the converter trusts what it is given
+        return onnx.version_converter.convert_version(proto, support.OLDEST_OPSET)
+    except Exception:  # it raises many types
+        return proto
 
 
 class _Reader:
@@ -83,11 +110,12 @@ class _Reader:
         initializers = {tensor.name: tensor for tensor in graph.initializer}
         inputs = [value for value in graph.input if value.name not in initializers]
         every = list(functions.LocalFunctions(self._proto, opset).expanded(graph.node))
+        _check_nesting(every)
         for node in self._live_nodes(every, {*initializers, *(value.name for value in inputs)}):
-            values = [a.t for a in node.attribute if a.name == "value" and a.HasField("t")]
-            if node.op_type == "Constant" and not node.domain and values:
-                initializers[node.output[0]] = values[0]
+            if (tensor := _constant(node)) is not None:
+                initializers[node.output[0]] = tensor
             else:
+                _hoist(node, initializers)
                 program.node.append(node)
         support.check(program, opset)
         specs = tuple(map(_input, inputs))
@@ -135,7 +163,7 @@ class _Reader:
                 node = nodes[makers[name]]
                 made = [each for each in support.mentions(node) if each in makers]
                 needs[makers[name]] = {makers[each] for each in made}
-                wanted += [*made, *filter(None, node.input)]
+                wanted += support.mentions(node)
         return [nodes[number] for number in _in_order(needs, nodes)]
 
     def _add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
@@ -175,6 +203,33 @@ class _Reader:
         if not offset.isdecimal() or length != str(size) or int(offset) + size > file.size:
             raise ModelError(f"{file.name} doesn't hold all of {name!r}: download it again")
         return Blob(file, int(offset), size)
+
+
+def _constant(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    values = [a.t for a in node.attribute if a.name == "value" and a.HasField("t")]
+    return values[0] if node.op_type == "Constant" and not node.domain and values else None
+
+
+def _hoist(node: onnx.NodeProto, initializers: dict[str, onnx.TensorProto]) -> None:
+    """Move the constants of its subgraphs out, where they are weights like any other."""
+    for graph in support.subgraphs(node):
+        own = {tensor.name: tensor for tensor in graph.initializer}
+        kept = []
+        for inner in graph.node:
+            if (tensor := _constant(inner)) is None:
+                kept.append(inner)
+            else:
+                own[inner.output[0]] = tensor
+        given = {value.name for value in graph.input}
+        names = {x: f"(constant {len(initializers)}){x}" for x in own if x not in given}
+        for x, name in names.items():
+            initializers[name] = copy.deepcopy(own[x])
+        graph.CopyFrom(
+            onnx.GraphProto(name=graph.name, input=graph.input, output=graph.output, node=kept)
+        )
+        functions.rename(graph, lambda x, names=names: names.get(x, x))  # type: ignore[misc]
+        for inner in graph.node:
+            _hoist(inner, initializers)
 
 
 def _in_order(needs: dict[int, set[int]], nodes: Sequence[onnx.NodeProto]) -> list[int]:

@@ -32,7 +32,7 @@ class Writer:
     """`g.Add(a, b)` adds a node. A number among its operands takes the dtype of a tensor there."""
 
     def __init__(self) -> None:
-        self._importer = importer.Importer(_OPSET)
+        self._importer = importer.Importer()
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, np.ndarray] = {}
         self.taken: set[str] = set()
@@ -80,8 +80,8 @@ class Writer:
             inputs = [self._name(each, dtype) for each in operands]
             names = [self.fresh("") for _ in range(outputs or 1)]
             self.nodes.append(helper.make_node(operator, inputs, names, self.name, **attributes))
-            self._importer.convert_node(self.nodes[-1])
-            values = [self._importer.values[name] for name in names]
+            self._importer.convert([importer.Item(self.nodes[-1], _OPSET)])
+            values = list(map(self._importer.value, names))
             made = [Tensor(n, dtype_of(x), shape_of(x)) for n, x in zip(names, values, strict=True)]
             return made if outputs else made[0]
 

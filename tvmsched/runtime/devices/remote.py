@@ -192,8 +192,13 @@ class _Proxy(Queue):
         self, calls: Sequence[tuple[DeviceKernel, Any, Sequence[Any]]]
     ) -> Callable[[], None]:
         listed = [
-            (program.number, [(block.number, *span) for block, *span in memory])
-            for _, program, memory in calls
+            (
+                program.number,
+                x.blocks,
+                x.scratch,
+                [(block.number, *span) for block, *span in memory],
+            )
+            for x, program, memory in calls
         ]
         recorded = self.make("prepare its kernels", "record", listed)
         return lambda: self.call("run its kernels", "start", recorded.number)

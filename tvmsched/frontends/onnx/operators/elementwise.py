@@ -10,7 +10,9 @@ from tvm import relax, tirx
 from tvm.relax import op
 from tvm.tirx import Expr, Select
 
+from topi_ext.math import shared
 from topi_ext.transform import elementwise
+from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, constant, converts
 
 _VARIADIC = {"Sum": op.add, "Mean": op.add, "Max": op.maximum, "Min": op.minimum}
@@ -29,20 +31,22 @@ def _is_float(node: Node, position: int = 0) -> bool:
 @converts(*_VARIADIC)
 def _variadic(node: Node) -> relax.Expr:
     combine = _VARIADIC[node.operator]
-    result = functools.reduce(lambda a, b: node.emit(combine(a, b)), node.inputs)
+    result = functools.reduce(lambda a, b: node.emit(combine(a, b)), node.every())
     return op.divide(result, node.scalar(len(node.inputs))) if node.operator == "Mean" else result
 
 
-@converts("Identity")
+@converts("Identity", "OptionalGetElement")
 def _identity(node: Node) -> relax.Expr:
     return node[0]
 
 
-@converts("Dropout")
+@converts("Dropout", knowing=[1, 2])
 def _dropout(node: Node) -> list[relax.Expr]:
-    if node.parameter(2, "training_mode"):
+    if node.number(1, "ratio", 0.5) != 0 and node.number(2, default=False):
         raise node.unsupported("training_mode on: export the model in evaluation mode")
-    return [node[0], op.ones(node.shape(), "bool" if node.opset >= 10 else node.dtype())]
+    node.ignore(2)
+    one = tirx.const(1, "bool" if node.opset >= 10 else node.dtype())
+    return [node[0], node.formula(node.shape(), lambda *_: one)]
 
 
 @converts("Clip")
@@ -62,7 +66,7 @@ def _pow(node: Node) -> relax.Expr:
     working = node.dtype() if _is_float(node) else "float64"
     if node.dtype() == "int64" and not _is_float(node, 1):
         return _integer_power(node)
-    return node.cast(op.power(*(node.cast(x, working) for x in node.inputs)), node.dtype())
+    return node.cast(op.power(*(node.cast(x, working) for x in node.every())), node.dtype())
 
 
 def _integer_power(node: Node) -> relax.Expr:
@@ -121,7 +125,11 @@ def _sign(node: Node) -> relax.Expr:
 def _isinf(node: Node) -> relax.Expr:
     signs = {"detect_positive": np.inf, "detect_negative": -np.inf}
     tests = [op.equal(node[0], node.scalar(x)) for name, x in signs.items() if node.get(name, 1)]
-    return functools.reduce(op.logical_or, tests) if tests else op.zeros(node.shape(), "bool")
+    return (
+        functools.reduce(op.logical_or, tests)
+        if tests
+        else node.formula(node.shape(), lambda *_: tirx.const(False))
+    )
 
 
 @converts("Elu", "Selu", "Celu")
@@ -153,3 +161,42 @@ def _softplus(node: Node) -> relax.Expr:
         node, lambda x, zero: tirx.Max(x, zero) + tirx.log1p(tirx.exp(-tirx.abs(x))), 0
     )
     return op.multiply(node[0], op.tanh(result)) if node.operator == "Mish" else result
+
+
+@converts("Log1p")
+def _log1p(node: Node) -> relax.Expr:
+    return _formula(node, tirx.log1p)
+
+
+@converts("Expm1")
+def _expm1(node: Node) -> relax.Expr:
+    """Near 0, the error of the exponential cancels in the ratio."""
+
+    def expm1(x: Expr, one: Expr) -> Expr:
+        def exact(u: Expr) -> Expr:
+            near = Select(tirx.EQ(u, one), x, (u - one) * (x / tirx.log(u)))
+            return Select(tirx.abs(x) < one, near, u - one)
+
+        return shared(tirx.exp(x), exact)
+
+    return _formula(node, expm1, 1)
+
+
+@converts("BitCast")
+def _bit_cast(node: Node) -> relax.Expr:
+    dtype = support.dtype_name(node.get("to"), str(node))
+    stored = "uint8" if dtype == "bool" else dtype
+    x = node.cast(node[0], "uint8") if node.dtype() == "bool" else node[0]
+    return node.cast(node.te(elementwise, functools.partial(tirx.reinterpret, stored), x), dtype)
+
+
+@converts("BitShift")
+def _bit_shift(node: Node) -> relax.Expr:
+    direction, bits = node.get("direction"), 8 * np.dtype(node.dtype()).itemsize
+    node.require(direction in ("LEFT", "RIGHT"), f"there is no direction {direction!r}")
+    zero, most = node.scalar(0), node.scalar(bits - 1)
+    fits = node.emit(op.logical_and(op.greater_equal(node[1], zero), op.less_equal(node[1], most)))
+    shift = op.left_shift if direction == "LEFT" else op.right_shift
+    shifted = shift(node[0], op.where(fits, node[1], most))
+    extends_sign = direction == "RIGHT" and node.dtype().startswith("int")
+    return shifted if extends_sign else op.where(fits, shifted, zero)

@@ -1,14 +1,15 @@
-"""Reductions, and Gemm."""
+"""Reductions and running totals."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op
 
-from topi_ext import nn, transform
+from topi_ext import nn, serial
+from topi_ext.math import extremum
 from tvmsched.frontends.onnx.node import Node, converts
 
 _Reduce = Callable[..., relax.Expr]
@@ -43,7 +44,7 @@ def _finish(node: Node, result: relax.Expr, axes: Sequence[int]) -> relax.Expr:
     if node.get("keepdims", 1) or not axes:
         return result
     shape = [extent for axis, extent in enumerate(node.shape()) if axis not in axes]
-    return node.te(transform.reshape, result, shape)
+    return node.reshape(result, shape)
 
 
 def _working_type(node: Node, *, needs_float: bool) -> str:
@@ -53,7 +54,7 @@ def _working_type(node: Node, *, needs_float: bool) -> str:
     return "uint8" if dtype == "bool" else dtype
 
 
-@converts(*_REDUCTIONS)
+@converts(*_REDUCTIONS, knowing=[1])
 def _reduce(node: Node) -> relax.Expr:
     before, reduce, after = _REDUCTIONS[node.operator]
     axes = _axes(node)
@@ -67,7 +68,7 @@ def _reduce(node: Node) -> relax.Expr:
     return _finish(node, node.cast(after(result) if after else result, node.dtype()), axes)
 
 
-@converts("ReduceLogSumExp")
+@converts("ReduceLogSumExp", knowing=[1])
 def _log_sum_exp(node: Node) -> relax.Expr:
     axes = _axes(node)
     working = _working_type(node, needs_float=True)
@@ -88,18 +89,32 @@ def _arg_extremum(node: Node) -> relax.Expr:
     )
 
 
-@converts("Gemm")
-def _gemm(node: Node) -> relax.Expr:
-    def scaled(x: relax.Expr, attribute: str) -> relax.Expr:
-        factor = node.get(attribute, 1)
-        node.require(
-            node.dtype().startswith("float") or factor % 1 == 0, f"{attribute} isn't whole"
-        )
-        return x if factor == 1 else op.multiply(x, node.scalar(factor))
+@converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def _global_pool(node: Node) -> relax.Expr:
+    axes = list(range(2, len(node.shape())))
+    if node.operator == "GlobalLpPool":
+        return lp_norm(node, lambda x: _over(op.sum, x, axes))
+    return _over(op.max if node.operator == "GlobalMaxPool" else op.mean, node[0], axes)
 
-    axes = list(range(len(node.shape())))
-    a = op.permute_dims(node[0], axes[:-2] + axes[-2:][::-1]) if node.get("transA", 0) else node[0]
-    b = op.permute_dims(node[1]) if node.get("transB", 0) else node[1]
-    product = scaled(op.matmul(a, b), "alpha")
-    adds = node[2] is not None and node.get("beta", 1) != 0
-    return op.add(product, scaled(node[2], "beta")) if adds else product
+
+def lp_norm(node: Node, total: Callable[[relax.Expr], relax.Expr]) -> relax.Expr:
+    p = node.get("p", 2)
+    node.require(p > 0, "p must be positive")
+    powers = op.power(op.abs(node[0]), node.scalar(p))
+    return op.power(total(powers), node.scalar(1 / p))
+
+
+def _log_add_exp(a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
+    gap = tirx.Select(tirx.EQ(a, b), tirx.const(0, str(a.ty)), tirx.abs(tirx.Sub(a, b)))
+    return extremum(tirx.Max, a, b) + tirx.log1p(tirx.exp(-gap))
+
+
+_RUNNING = {"CumSum": (tirx.Add, 0), "CumProd": (tirx.Mul, 1), "LogCumSumExp": (_log_add_exp, 0)}
+
+
+@converts(*_RUNNING, knowing=[1])
+def _running(node: Node) -> relax.Expr:
+    axis, shape = node.axis(node.number(1, "axis", 0)), node.shape()
+    x = node.reshape(node[0], [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
+    ways = {name: bool(node.get(name, 0)) for name in ("exclusive", "reverse")}
+    return node.reshape(node.te(serial.scan, x, *_RUNNING[node.operator], **ways), shape)

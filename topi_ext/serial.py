@@ -1,0 +1,180 @@
+"""Operators whose steps depend on each other, written as loops."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tvm import te, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+from tvm.tirx import Expr, Stmt, Var
+
+from topi_ext.math import isnan
+from topi_ext.sizes import Extent
+from topi_ext.transform import shape_of, size
+
+Combine = Callable[[Expr, Expr], Expr]
+
+
+def by_loops(
+    write: Callable[..., None],
+    inputs: Sequence[te.Tensor],
+    outputs: Sequence[tuple[Sequence[Extent], object]],
+) -> Any:
+    """`write` is given the inputs and then the outputs, each of a shape and dtype.
+
+    It writes one loop, around all else.
+    """
+
+    def body(read: Sequence[Var], written: Sequence[Var]) -> Stmt:
+        with IRBuilder() as builder:
+            write(*map(T.buffer_proxy, (*read, *written)))
+        return builder.get()
+
+    shapes, dtypes = [list(map(size, x)) for x, _ in outputs], [str(x) for _, x in outputs]
+    return te.extern(shapes, list(inputs), body, "loops", dtypes)
+
+
+def each(extent: Extent | Expr, kind: Callable[..., Any] = T.serial) -> Any:
+    return kind(size(0), size(extent))
+
+
+def cells(count: int, dtype: object = "int64") -> Any:
+    return T.buffer_proxy(T.alloc_buffer((count,), str(dtype), scope="local"))
+
+
+@contextlib.contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+def scan(
+    x: te.Tensor,
+    combine: Combine,
+    identity: float,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> te.Tensor:
+    """Running totals along the middle axis of three."""
+    outer, length, inner = shape_of(x)
+    start = tirx.const(identity, str(x.dtype))
+
+    def write(x: Any, totals: Any) -> None:
+        def at(step: Expr) -> Expr:
+            return length - 1 - step if reverse else step
+
+        with each(outer, T.parallel) as o:
+            with each(inner) as j:
+                totals[o, at(size(0)), j] = start if exclusive else x[o, at(size(0)), j]
+            with each(length - 1) as i, each(inner) as j:
+                term = x[o, at(i if exclusive else i + 1), j]
+                totals[o, at(i + 1), j] = combine(totals[o, at(i), j], term)
+
+    return by_loops(write, [x], [(shape_of(x), x.dtype)])
+
+
+def compact(mask: te.Tensor) -> list[te.Tensor]:
+    """The positions where a vector is true, followed by its length; and how many there are."""
+    (length,) = shape_of(mask)
+
+    def write(mask: Any, positions: Any, count: Any) -> None:
+        with each(1):
+            count[0] = size(0)
+            with each(length) as i:
+                positions[i] = size(length)
+                with when(mask[i]):
+                    positions[count[0]] = i
+                    count[0] = count[0] + 1
+
+    return by_loops(write, [mask], [([length], "int64"), ([1], "int64")])
+
+
+def scatter(data: te.Tensor, rows: te.Tensor, updates: te.Tensor, combine: Combine) -> te.Tensor:
+    """The matrix `data`, with each row of `updates` in turn combined into one of `rows`."""
+    (height, width), (count,) = shape_of(data), shape_of(rows)
+
+    def write(data: Any, rows: Any, updates: Any, result: Any) -> None:
+        with each(1):
+            with each(height) as i, each(width) as j:
+                result[i, j] = data[i, j]
+            with each(count) as i, each(width) as j:
+                result[rows[i], j] = combine(result[rows[i], j], updates[i, j])
+
+    return by_loops(write, [data, rows, updates], [((height, width), data.dtype)])
+
+
+def alike(a: Expr, b: Expr) -> Expr:
+    """Equal, or both NaN."""
+    is_float = "float" in str(a.ty)
+    return tirx.any(tirx.EQ(a, b), tirx.all(isnan(a), isnan(b))) if is_float else tirx.EQ(a, b)
+
+
+def select(keys: te.Tensor, count: Extent, *floor: te.Tensor, largest: bool) -> te.Tensor:
+    """For each row of `[rows, items, words]`, its first `count` items in order, by heap sort.
+
+    Items compare word by word, with NaN the largest, and then by position. Given a scalar `floor`,
+    only those whose first word is above it take part, and the rest of the row is -1.
+    """
+    rows, items, words = shape_of(keys)
+
+    def write(keys: Any, *others: Any) -> None:
+        *floor, heap = others
+        with each(rows, T.parallel) as row:
+            state = cells(7)
+            filled, seen, word, item, place, child, end = range(7)
+
+            def precedes(a: Expr, b: Expr) -> Expr:
+                def pair() -> tuple[Expr, Expr]:
+                    return keys[row, a, state[word]], keys[row, b, state[word]]
+
+                state[word] = size(0)
+                with T.While(tirx.all(state[word] < words - 1, alike(*pair()))):
+                    state[word] = state[word] + 1
+                high, low = pair() if largest else pair()[::-1]
+                beats = tirx.any(high > low, isnan(high)) if "float" in str(high.ty) else high > low
+                return tirx.Select(alike(high, low), a < b, beats)
+
+            def sink(new: Expr, start: Expr) -> None:
+                """The heap has the item that comes last on top."""
+                state[item], state[place], state[end] = new, start, state[filled]
+                with T.While(2 * state[place] + 1 < state[end]):
+                    state[child] = 2 * state[place] + 1
+                    with when(state[child] + 1 < state[end]):  # noqa: SIM117  (`precedes` emits)
+                        with when(precedes(heap[row, state[child]], heap[row, state[child] + 1])):
+                            state[child] = state[child] + 1
+                    with T.If(precedes(state[item], heap[row, state[child]])):
+                        with T.Then():
+                            heap[row, state[place]] = heap[row, state[child]]
+                            state[place] = state[child]
+                        with T.Else():
+                            state[end] = size(0)
+                heap[row, state[place]] = state[item]
+
+            def takes_part(i: Expr) -> Expr:
+                return keys[row, i, 0] > floor[0][()] if floor else tirx.const(True)
+
+            with each(count) as i:
+                heap[row, i] = size(-1)
+            state[filled], state[seen] = size(0), size(0)
+            with T.While(tirx.all(state[filled] < count, state[seen] < items)):
+                with when(takes_part(state[seen])):
+                    heap[row, state[filled]] = state[seen]
+                    state[filled] = state[filled] + 1
+                state[seen] = state[seen] + 1
+            with each(state[filled] // 2) as i:
+                sink(heap[row, state[filled] // 2 - 1 - i], state[filled] // 2 - 1 - i)
+            with T.While(state[seen] < items):
+                with when(takes_part(state[seen])), when(precedes(state[seen], heap[row, 0])):
+                    sink(state[seen], size(0))
+                state[seen] = state[seen] + 1
+            with T.While(state[filled] > 1):
+                state[filled] = state[filled] - 1
+                state[seen] = heap[row, state[filled]]
+                heap[row, state[filled]] = heap[row, 0]
+                sink(state[seen], size(0))
+
+    return by_loops(write, [keys, *floor], [((rows, count), "int64")])

@@ -1,0 +1,108 @@
+"""Rewrites If as the branch that is taken, and Scan as Loop."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.helper import make_graph, make_node, make_tensor_value_info
+
+from tvmsched.frontends.onnx import functions, support
+from tvmsched.frontends.onnx.node import Node
+
+
+def inlined(
+    graph: onnx.GraphProto, scope: str
+) -> tuple[list[onnx.NodeProto], list[str], list[str]]:
+    """Its nodes, inputs and outputs, with its own tensors' names starting with `scope`."""
+    (copy := onnx.GraphProto()).CopyFrom(graph)
+    own = support.defined(graph)
+    functions.rename(copy, lambda name: scope + name if name in own else name)
+    inputs, outputs = [x.name for x in copy.input], [x.name for x in copy.output]
+    constants = [make_node("Constant", [], [x.name], value=x) for x in copy.initializer]
+    kept = [x for x in constants if x.output[0] not in inputs]
+    return functions.needed([*kept, *copy.node], outputs), inputs, outputs
+
+
+def branch(node: Node) -> list[onnx.NodeProto]:
+    node.require(len(node.attributes) == 2, "it needs both branches")
+    graph = node.get("then_branch" if node.number(0) else "else_branch")
+    nodes, inputs, outputs = inlined(graph, functions.scope_of(node.proto))
+    node.require(not inputs and len(outputs) == len(node.proto.output), "its branch doesn't fit it")
+    pairs = zip(outputs, node.proto.output, strict=True)
+    return nodes + [make_node("Identity", [a], [b], node.proto.name) for a, b in pairs if b]
+
+
+def scan_as_loop(node: Node) -> list[onnx.NodeProto]:
+    if node.opset < 9:
+        raise node.unsupported("opset 8, where it has a batch axis: export with a later one")
+    scope, numbers = functions.scope_of(node.proto), itertools.count()
+    body, given, results = inlined(node.get("body"), scope)
+    states = len(given) - node.get("num_scan_inputs", 0)
+    fits = 0 <= states < len(given) == len(node.inputs) and states <= len(results)
+    node.require(fits and len(results) == len(node.proto.output), "its body doesn't fit it")
+    nodes: list[onnx.NodeProto] = []
+
+    def add(
+        operator: str, *inputs: Any, to: list[onnx.NodeProto] = nodes, **attributes: Any
+    ) -> str:
+        names = [x if isinstance(x, str) else constant(x, to) for x in inputs]
+        name = f"{scope}({next(numbers)})"
+        to.append(make_node(operator, names, [name], node.proto.name, **attributes))
+        return name
+
+    def constant(value: Any, to: list[onnx.NodeProto]) -> str:
+        return add("Constant", to=to, value=onnx.numpy_helper.from_array(np.array(value, np.int64)))
+
+    def options(name: str, count: int) -> list[int]:
+        node.require(len(values := node.get(name) or [0] * count) == count, f"{name} is malformed")
+        return list(values)
+
+    step, going = f"{scope}(step)", f"{scope}(going)"
+    count, length, lengths, head = len(given) - states, "", [], list[onnx.NodeProto]()
+    ways = zip(
+        options("scan_input_axes", count), options("scan_input_directions", count), strict=True
+    )
+    for position, (axis, is_reversed) in enumerate(ways, states):
+        name, rank = node.proto.input[position], len(node.shape(position))
+        node.require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+        lengths.append(node.shape(position)[axis])
+        length = length or add("Gather", add("Shape", name), axis % rank)
+        at = add("Sub", add("Sub", length, 1, to=head), step, to=head) if is_reversed else step
+        head.append(make_node("Gather", [name, at], [given[position]], node.proto.name, axis=axis))
+    node.require(all(x == lengths[0] for x in lengths), f"its inputs have lengths {lengths}")
+
+    def declared(names: list[str], like: Any) -> list[onnx.ValueInfoProto]:
+        return [onnx.ValueInfoProto(name=a, type=b.type) for a, b in zip(names, like, strict=False)]
+
+    counter = make_tensor_value_info(step, onnx.TensorProto.INT64, ())
+    flag = make_tensor_value_info(going, onnx.TensorProto.BOOL, ())
+    inputs = [counter, flag, *declared(given[:states], node.get("body").input)]
+    graph = make_graph(
+        [*head, *body], "body", inputs, [flag, *declared(results, node.get("body").output)]
+    )
+    stacks = [f"{scope}(stack {i})" for i in range(len(results) - states)]
+    outputs = [*node.proto.output[:states], *stacks]
+    operands = [length, "", *node.proto.input[:states]]
+    nodes.append(make_node("Loop", operands, outputs, node.proto.name, body=graph))
+    ways = zip(
+        options("scan_output_axes", len(stacks)),
+        options("scan_output_directions", len(stacks)),
+        strict=True,
+    )
+    ends = zip(stacks, node.proto.output[states:], node.get("body").output[states:], strict=True)
+    for (stack, name, result), (axis, is_reversed) in zip(ends, ways, strict=True):
+        if is_reversed:
+            stack = add("Gather", stack, add("Range", add("Sub", length, 1), -1, -1))
+        if axis:
+            tensor = result.type.tensor_type
+            if not tensor.HasField("shape"):
+                raise node.unsupported("scan_output_axes, unless its body declares their shapes")
+            order = list(range(1, len(tensor.shape.dim) + 1))
+            node.require(-len(order) - 1 <= axis <= len(order), f"axis {axis} is out of range")
+            order.insert(axis % (len(order) + 1), 0)
+            stack = add("Transpose", stack, perm=order)
+        nodes += [make_node("Identity", [stack], [name], node.proto.name)] if name else []
+    return nodes

@@ -1,0 +1,25 @@
+"""The converters, a file for each family of operators."""
+
+from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register themselves)
+    elementwise,
+    indexing,
+    normalisation,
+    products,
+    quantisation,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    selection,
+    shapes,
+    signal,
+    windows,
+)
+
+BROADCASTING = frozenset(
+    """
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
+    LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor
+    """.split()
+)

@@ -1,0 +1,71 @@
+"""Random numbers: a hash of the seed, the number of the run, the node and the position."""
+
+from __future__ import annotations
+
+import math
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+
+from tvm import relax, tirx
+from tvm.relax import op
+from tvm.tirx import Expr
+
+from topi_ext import sizes, transform
+from topi_ext.math import shared
+from tvmsched.frontends.onnx import support
+from tvmsched.frontends.onnx.node import Node, converts
+from tvmsched.runtime.sizing import DRAW, ENTROPY
+
+
+def _word(value: int) -> Expr:
+    return tirx.const(value, "uint64")
+
+
+def _mixed(x: Expr) -> Expr:
+    """Pelle Evensen's Moremur."""
+    for shift, factor in ((27, 0x3C79AC492BA7B653), (33, 0x1C69B3F74AC4AE35), (27, 1)):
+        x = shared(x, lambda x, shift=shift: x ^ (x >> _word(shift))) * _word(factor)  # type: ignore[misc]
+    return x
+
+
+def _uniform(node: Node, shape: Sequence[sizes.Extent], dtype: str, stream: int = 0) -> relax.Expr:
+    """Strictly between 0 and 1."""
+    seed, bits = node.get("seed"), 52 if dtype == "float64" else 23
+    start = sizes.symbol(ENTROPY, 1) if seed is None else zlib.crc32(struct.pack("<d", seed))
+    draw, name = sizes.symbol(DRAW, 1), zlib.crc32(f"{stream}{node.proto.output}".encode())
+
+    def word(value: sizes.Extent | Expr) -> Expr:
+        return transform.size(value).astype("uint64")
+
+    def element(key: Callable[[], Expr], *at: Expr) -> Expr:
+        value = _mixed(key() + _mixed(word(transform.flat_index(at, shape)))) >> _word(64 - bits)
+        return (value.astype("int64").astype(dtype) + 0.5) * tirx.const(2.0**-bits, dtype)
+
+    key = node.formula((), lambda: _mixed(_mixed(_mixed(word(start)) + word(draw)) + _word(name)))
+    return node.formula(shape, element, key)
+
+
+def _dtype(node: Node) -> str:
+    if node.get("dtype"):
+        return support.dtype_name(node.get("dtype"), str(node))
+    return node.dtype() if node.inputs else "float32"
+
+
+@converts("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+def _random(node: Node) -> relax.Expr:
+    shape, dtype = node.shape() if node.inputs else node.get("shape"), _dtype(node)
+    working = "float64" if dtype == "float64" else "float32"
+    x, start = _uniform(node, shape, working), node.get("low", 0)
+    scale = node.get("high", 1) - start
+    if "Normal" in node.operator:
+        angle = op.multiply(_uniform(node, shape, working, 1), node.scalar(2 * math.pi, working))
+        x = op.multiply(op.sqrt(op.multiply(op.log(x), node.scalar(-2, working))), op.cos(angle))
+        start, scale = node.get("mean", 0), node.get("scale", 1)
+    x = op.add(op.multiply(x, node.scalar(scale, working)), node.scalar(start, working))
+    return node.cast(x, dtype)
+
+
+@converts("Bernoulli")
+def _bernoulli(node: Node) -> relax.Expr:
+    return node.cast(op.less(_uniform(node, node.shape(), node.dtype()), node[0]), _dtype(node))

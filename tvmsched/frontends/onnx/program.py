@@ -1,0 +1,106 @@
+"""Makes the Graph of a model, or of a later part of one, for a call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+from tvm import relax
+
+from topi_ext import sizes
+from topi_ext.sizes.facts import facts
+from tvmsched.frontends.onnx import sequels, support
+from tvmsched.frontends.onnx.importer import Importer, Item
+from tvmsched.frontends.onnx.node import constant
+from tvmsched.graph.graph import Graph, tensor_type
+from tvmsched.runtime.parts import Guess, Operand
+from tvmsched.runtime.saved import Source
+
+if TYPE_CHECKING:
+    from tvmsched.specialiser import Case
+
+# A number past this is no size, but a way to say "to the end".
+_LARGEST = 1 << 31
+
+
+def to_graph(source: Source, case: Case, *, is_general: bool = False) -> Graph:
+    """If `is_general`, the sizes that the model leaves free stay so."""
+    if case.part:
+        (graph, items), operands = sequels.decode(case.part), case.part.inputs
+    else:
+        model = onnx.ModelProto.FromString(source.program)
+        graph, opset = model.graph, model.opset_import[0].version
+        support.check(graph, opset)  # a saved model may need an operator to be registered again
+        items = [Item(proto, opset) for proto in graph.node]
+        operands = [Operand(x.name, x.dtype, x.shape, None, (x.name,)) for x in source.inputs]
+    importer = Importer(source.nodes if source.language == "relay" else ())
+    inputs, pattern = _bind(importer, operands, case, _Numbers(is_general))
+    weights = {}
+    for tensor in graph.initializer:
+        if tensor.name in source.weights:
+            dtype = support.dtype_name(tensor.data_type, tensor.name)
+            weight = relax.Var("weight", tensor_type(tensor.dims, dtype))
+            importer.values[tensor.name], weights[weight] = weight, tensor.name
+            importer.unchanging[tensor.name] = None
+        else:
+            importer.values[tensor.name] = constant(support.to_array(tensor))
+    importer.convert(items)
+
+    names, sequel = [output.name for output in graph.output], None
+    if importer.waiting or importer.loops:
+        sequel = sequels.write(importer, names, {operand.name for operand in operands})
+        names = list(sequel.names)
+    builder = importer.builder
+    outputs = [builder.made(importer.value(name)) for name in names]
+    facts().is_settled = True
+    parts = builder.bindings, outputs, importer.checks, builder.origins, builder.expressions
+    return Graph(inputs, weights, *parts, pattern, case.part.key if case.part else "", sequel)
+
+
+class _Numbers:
+    """Decides which of a call's numbers are free."""
+
+    def __init__(self, is_general: bool) -> None:
+        self._is_general, self.pattern = is_general, list[int | str]()
+        self._symbols: dict[object, tuple[str, sizes.Extent]] = {}
+
+    def take(self, numbers: Sequence[int], guess: Guess | None) -> list[sizes.Extent]:
+        guess = guess if guess is not None and len(guess) == len(numbers) else [None] * len(numbers)  # type: ignore[assignment]
+        return list(map(self._one, numbers, guess or ()))
+
+    def _one(self, number: int, guess: int | str | None) -> sizes.Extent:
+        if not self._is_general or number == guess or not 0 < abs(number) < _LARGEST:
+            self.pattern.append(number)
+            return number
+        key = (guess, abs(number)) if isinstance(guess, str) else len(self.pattern)
+        if key not in self._symbols:
+            name = f"x{len(self._symbols)}"
+            self._symbols[key] = name, sizes.symbol(name, abs(number))
+        name, size = self._symbols[key]
+        self.pattern.append(name if number > 0 else f"-{name}")
+        return size if number > 0 else -size
+
+
+def _bind(
+    importer: Importer, operands: Sequence[Operand], case: Case, numbers: _Numbers
+) -> tuple[list[relax.Var], list[int | str]]:
+    numbers.pattern += map(len, case.shapes)
+    inputs, revealed = [], list(case.elements)
+    for operand, shape in zip(operands, case.shapes, strict=True):
+        guess = shape if operand.elements is not None else operand.shape
+        inputs.append(relax.Var("input", tensor_type(numbers.take(shape, guess), operand.dtype)))
+        importer.values[operand.name] = inputs[-1]
+        importer.fed_by[operand.name] = frozenset(operand.fed_by)
+    for operand, shape in zip(operands, case.shapes, strict=True):
+        if operand.elements is None:
+            continue
+        own, revealed = revealed[: math.prod(shape)], revealed[math.prod(shape) :]
+        if (dtype := np.dtype(operand.dtype)).kind in "iu":
+            elements = np.array(numbers.take(own, operand.elements), object)
+        else:
+            elements = np.array(numbers.take(own, tuple(own)), f"u{dtype.itemsize}").view(dtype)
+        importer.reveal(operand.name, elements.reshape(shape))
+    return inputs, numbers.pattern
