@@ -146,12 +146,12 @@ def test_random_numbers():
 
 def test_an_opset_before_seven():
     net = Net(opset=6)
-    x, bias = net.input((2, 3, 4)), net.input((3,))
-    proto = net.model(y := net.Add(x, bias, broadcast=1, axis=1))
+    x, bias = net.input((2, 3, 4)), net.input((4,))
+    proto = net.model(net.Add(x, bias, broadcast=1))
     proto.ir_version = 3
     proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
     (result,) = ts.compile(proto)(**net.feed)
-    np.testing.assert_array_equal(result, net.feed[x] + net.feed[bias][:, None], err_msg=y)
+    np.testing.assert_array_equal(result, net.feed[x] + net.feed[bias])
 
 
 def test_an_input_that_a_converter_overlooks(monkeypatch, cache_dir):

@@ -104,14 +104,14 @@ class Importer:
         proto = item.proto
         operator = "" if custom.find(proto.op_type, proto.domain) else proto.op_type
         reads = support.mentions(proto)
+        needed = (x for i, x in enumerate(proto.input) if x and i in PARAMETERS.get(operator, ()))
+        unknown = {x for x in needed if x not in self._awaited and self.elements(x) is None}
+        self.wanted |= unknown
         if not self._awaited.isdisjoint(reads):
             return self._defer(item, self.waiting)
         sources = frozenset().union(*(self.fed_by.get(name, ()) for name in reads))
         self.fed_by |= dict.fromkeys(proto.output, sources)
-        needed = (x for i, x in enumerate(proto.input) if x and i in PARAMETERS.get(operator, ()))
-        if unknown := {name for name in needed if self.elements(name) is None}:
-            self.node(item)  # it raises if they are not defined
-            self.wanted |= unknown
+        if unknown:
             return self._defer(item, self.waiting)
         if operator == "Loop":
             return self._defer(item, self.loops)

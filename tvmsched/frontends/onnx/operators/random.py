@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.tirx import Expr
 
@@ -18,32 +18,35 @@ from tvmsched.frontends.onnx.node import Node, converts
 from tvmsched.runtime.sizing import DRAW, ENTROPY
 
 
-def _word(value: int) -> Expr:
-    return tirx.const(value, "uint64")
+def _word(value: sizes.Extent | Expr) -> Expr:
+    return transform.size(value).astype("uint64")
 
 
-def _mixed(x: Expr) -> Expr:
-    """Pelle Evensen's Moremur."""
-    for shift, factor in ((27, 0x3C79AC492BA7B653), (33, 0x1C69B3F74AC4AE35), (27, 1)):
-        x = shared(x, lambda x, shift=shift: x ^ (x >> _word(shift))) * _word(factor)  # type: ignore[misc]
+def _hashed(*words: Expr) -> Expr:
+    """Of the low 32 bits of each, by Chris Wellons's lowbias32. TVM lets no 64-bit product wrap."""
+    x, low = _word(0), _word((1 << 32) - 1)
+    for word in words:
+        x ^= word & low
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            x = shared(x, lambda x, shift=shift: x ^ (x >> _word(shift))) * _word(factor) & low  # type: ignore[misc]
     return x
 
 
 def _uniform(node: Node, shape: Sequence[sizes.Extent], dtype: str, stream: int = 0) -> relax.Expr:
     """Strictly between 0 and 1."""
-    seed, bits = node.get("seed"), 52 if dtype == "float64" else 23
+    seed, bits = node.get("seed"), 32 if dtype == "float64" else 23
     start = sizes.symbol(ENTROPY, 1) if seed is None else zlib.crc32(struct.pack("<d", seed))
     draw, name = sizes.symbol(DRAW, 1), zlib.crc32(f"{stream}{node.proto.output}".encode())
 
-    def word(value: sizes.Extent | Expr) -> Expr:
-        return transform.size(value).astype("uint64")
+    def key(half: Expr) -> Expr:
+        return _hashed(_word(half), _word(start), _word(start) >> _word(32), _word(draw), _word(name))
 
-    def element(key: Callable[[], Expr], *at: Expr) -> Expr:
-        value = _mixed(key() + _mixed(word(transform.flat_index(at, shape)))) >> _word(64 - bits)
+    def element(keys: te.Tensor, *at: Expr) -> Expr:
+        place = _word(transform.flat_index(at, shape))
+        value = _hashed(place ^ keys(0), place >> _word(32) ^ keys(1)) >> _word(32 - bits)
         return (value.astype("int64").astype(dtype) + 0.5) * tirx.const(2.0**-bits, dtype)
 
-    key = node.formula((), lambda: _mixed(_mixed(_mixed(word(start)) + word(draw)) + _word(name)))
-    return node.formula(shape, element, key)
+    return node.formula(shape, element, node.formula([2], key))
 
 
 def _dtype(node: Node) -> str:
