@@ -18,7 +18,6 @@ import platformdirs
 Feed = dict[str, np.ndarray]
 FOLDER = platformdirs.user_cache_path("tvmsched-benchmarks")
 _IMAGE = (1, 3, 224, 224)
-_TOKENS = (1, 128)
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,11 @@ def _image() -> Feed:
     return {"pixel_values": np.random.default_rng(0).standard_normal(_IMAGE, np.float32)}
 
 
-def _tokens() -> Feed:
+def tokens(shape: tuple[int, int] = (1, 128)) -> Feed:
     return {
-        "input_ids": np.random.default_rng(0).integers(1000, 30000, _TOKENS),
-        "attention_mask": np.ones(_TOKENS, np.int64),
-        "token_type_ids": np.zeros(_TOKENS, np.int64),
+        "input_ids": np.random.default_rng(0).integers(1000, 30000, shape),
+        "attention_mask": np.ones(shape, np.int64),
+        "token_type_ids": np.zeros(shape, np.int64),
     }
 
 
@@ -127,7 +126,7 @@ def _minilm(path: Path) -> None:
         print("MiniLM did not download: using seeded random weights", file=sys.stderr)
         torch.manual_seed(0)
         config = BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
-        _export(BertModel(config, add_pooling_layer=False), path, _tokens())
+        _export(BertModel(config, add_pooling_layer=False), path, tokens())
 
 
 MODELS = {
@@ -136,7 +135,7 @@ MODELS = {
         Benchmark("resnet50", _pretrained("microsoft/resnet-50", "ResNetConfig"), _image),
         Benchmark("resnet18", _torchvision("resnet18"), _image),
         Benchmark("mobilenetv2", _torchvision("mobilenet_v2"), _image),
-        Benchmark("minilm", _minilm, _tokens),
+        Benchmark("minilm", _minilm, tokens),
         Benchmark("vit", _pretrained("google/vit-base-patch16-224", "ViTConfig"), _image),
     )
 }

@@ -45,7 +45,6 @@ def _in_new_process(name: str, path: Path, calls: int, folder: str) -> list[floa
 
 
 def main() -> None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--calls", type=int, default=1000)

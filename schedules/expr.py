@@ -119,7 +119,7 @@ def spelling(node: Expr) -> Hashable:
     """Equal for expressions that are written the same."""
     kind = type(node)
     if parts := children(node):
-        head = node.op if kind is ir.Call else hash(node.source) if kind is ir.TensorLoad else kind
+        head: Any = hash(node.source) if kind is ir.TensorLoad else getattr(node, "op", kind)
         return (head, *map(spelling, parts))
     if isinstance(node, te.Tensor):
         return node.op, node.value_index

@@ -43,8 +43,8 @@ def compile(
 ) -> Model:
     """Compile an ONNX model or a `relay.Function`.
 
-    `shapes` fixes the inputs that have free sizes; otherwise each new set of shapes is compiled
-    when it is first called. `pin` maps globs on node names, or "op:" and a type, to devices.
+    `shapes` fixes the inputs that have free sizes; otherwise the first call compiles code that
+    serves every size. `pin` maps globs on node names, or "op:" and a type, to devices.
     Other nodes go where they cost least among `devices`, within the budgets in `memory`. Costs
     are estimated, timed if `measure`, or given in `costs`. What a device can't do goes to
     `fallback` with a warning, or with None raises DeviceError. `threads` defaults to every

@@ -82,7 +82,7 @@ class Model:
             del figures["kernels"], figures["correction"], figures["shapes"]
         return table
 
-    def _speed(self, device: str, shapes: Sequence[Shape]) -> Speed:
+    def _speed(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         try:
             with compiling():
                 return self._speeds(device, shapes)

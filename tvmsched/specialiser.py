@@ -166,7 +166,7 @@ class Specialiser:
             firsts = dict(
                 zip(steps, itertools.accumulate(map(len, steps.values()), initial=0), strict=False)
             )
-            run = [(firsts[x.part] + step, *rest) for x in path for step, *rest in spans[x]]
+            run = [(firsts[x.part] + span[0], *span[1:]) for x in path for span in spans[x]]
             runs, timed = [*(runs if steps == timed else ()), run], steps  # a device may fail
         plan = self.whole(path)
         seconds = np.zeros((count, len(plan.steps)))

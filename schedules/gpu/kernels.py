@@ -205,6 +205,7 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
                 loops.store(sums, i * wide + j, tirx.Add(term, expr.load(sums, i * wide + j)))
         with loops.unrolled("i", tall) as i, loops.unrolled("j", wide) as j:
             row, column = top + y * tall + i, left + x * wide + j
-            with loops.only_if([row < m, column < n]):
+            # One test, since PoCL 3.1 may take the second of two as the first thread does.
+            with loops.only_if([tirx.max(row - m, column - n) < 0]):
                 at = where | positions(rows, row) | positions(columns, column)
                 _store(loops, product.nest, at, [expr.load(sums, i * wide + j)])

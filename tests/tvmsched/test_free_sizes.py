@@ -47,7 +47,9 @@ def test_attention_compiles_once(any_cpu, compiles):
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize("pin", [{"*": "opencl"}, {"op:MatMul": "opencl"}, {"op:Softmax": "cpu:1"}])
+@pytest.mark.parametrize(
+    "pin", [{"*": "opencl"}, {"op:MatMul": "opencl"}, {"op:Softmax": "cpu:1"}], ids=str
+)
 def test_on_other_devices(pin, compiles):
     if not all(ts.device(name).exist for name in pin.values()):
         pytest.skip("there is no OpenCL device")

@@ -3,7 +3,7 @@ import pytest
 from tvm.runtime.module import BenchmarkResult
 
 import tvmsched as ts
-from tests.nets import Net, assert_close, python, reference, small_cnn
+from tests.nets import Net, python, small_cnn
 
 
 @pytest.fixture(scope="module")

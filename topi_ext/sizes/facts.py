@@ -104,9 +104,10 @@ class Facts:
             if self.shows(polynomial.add(high, low, -1)):
                 return low if operation == "Min" else high
         bounds = [x for x in map(self.least, (a, b)) if x is not None]
+        a, b = sorted((a, b), key=key)
         if operation == "Max":
-            return self._atom(operation, *sorted((a, b), key=key), max(bounds, default=None))
-        return self._atom(operation, *sorted((a, b), key=key), min(bounds) if bounds[1:] else None)
+            return self._atom(operation, a, b, max(bounds, default=None))
+        return self._atom(operation, a, b, min(bounds) if bounds[1:] else None)
 
     def _quotient(self, a: Polynomial, b: Polynomial) -> Polynomial:
         if not self.is_positive(b):
@@ -115,7 +116,7 @@ class Facts:
             a, b = polynomial.add({}, a, -1), polynomial.add({}, b, -1)
         whole, rest = polynomial.divide(a, b)
         if b.keys() == {()}:
-            carry = {(): rest.get((), 0) // b[()]}
+            carry: Polynomial = {(): rest.get((), 0) // b[()]}
             whole, rest = polynomial.add(whole, carry), polynomial.add(rest, carry, -b[()])
         for more in (0, -1):
             left = polynomial.add(rest, b, -more)

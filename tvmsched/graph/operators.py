@@ -13,7 +13,7 @@ import numpy as np
 from tvm import ir, relax, te, tirx
 
 from schedules import expr, tensors
-from topi_ext import nn, sizes, transform
+from topi_ext import sizes, transform
 from tvmsched.errors import UnsupportedError, reason
 from tvmsched.graph.graph import Define, Graph, defer_te, dtype_of, placeholder, shape_of
 from tvmsched.runtime.plan import Origin
@@ -88,10 +88,6 @@ def _reshape(bb: Any, call: ir.Call) -> None:
 _LEGALISERS: dict[str, Callable[[Any, ir.Call], object]] = {
     "relax.reshape": _reshape,
     "relax.expand_dims": _reshape,
-    "relax.matmul": lambda bb, call: bb.call_te(nn.matmul, *call.args),
-    "relax.concat": lambda bb, call: bb.call_te(
-        transform.concatenate, call.args[0].fields, call.attrs.axis or 0
-    ),
 }
 
 

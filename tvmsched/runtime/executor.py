@@ -49,8 +49,9 @@ class Executor:
         needs = [b.size for b in plan.buffers if b.kind == "temporary"]
         needs += [launch.scratch for step in plan.steps for launch in step.launches]
         self._room = {name: values[name] for name in needs if isinstance(name, str)}
-        for name, size in self._room.items() if outgrown else ():
-            self._room[name] = max(size + min(size, _MOST_SPARE_BYTES), outgrown._room[name])  # type: ignore[union-attr]
+        for name, before in outgrown._room.items() if outgrown else ():
+            size = self._room[name]
+            self._room[name] = max(size + min(size, _MOST_SPARE_BYTES), before)
         self._sized = plan.at(lambda size: self._room.get(size) or values(size))
 
         pool, key = holdings[HOST].pool, " ".join(("code", *plan.objects)).encode()

@@ -12,7 +12,14 @@ SHARED_CASES = Path(__file__).parents[4] / "shared" / "onnx-cases"
 
 @pytest.mark.parametrize(
     "name",
-    ["conv_transpose_output_shape", "pow_mixed_types", "relu_keeps_nan", "resize_fractional_scale"],
+    [
+        "conv_transpose_output_shape",
+        "lstm_forward",
+        "pow_mixed_types",
+        "relu_keeps_nan",
+        "resize_fractional_scale",
+        "topk_runtime_k",
+    ],
 )
 @pytest.mark.skipif(not SHARED_CASES.exists(), reason="needs ../shared")
 def test_models_that_stock_tvm_gets_wrong(name):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -34,7 +34,7 @@ _EXACT_IN_HALF = (
 )
 _MOST_ELEMENTS = 1 << 40
 
-Result = relax.Expr | np.ndarray | Prefix
+Result: TypeAlias = relax.Expr | np.ndarray | Prefix
 """An array holds free sizes."""
 
 
@@ -60,7 +60,7 @@ def fix_sizes(node: Node, why: Exception) -> bool:
     """Whether any were free."""
     learned = facts().learned
     shapes = (shape_of(x) for x in node.inputs if x is not None)
-    held = (x.flat for x in node.elements if x is not None and x.dtype == object)
+    held = (tuple(x.flat) for x in node.elements if x is not None and x.dtype == object)
     for size in (size for each in (*shapes, *held) for size in each):
         if isinstance(size, sizes.Size):
             int(size)

@@ -66,8 +66,9 @@ class Importer:
         value = self.values.get(name, NodeError(f"nothing defines the tensor {name!r}"))
         if isinstance(value, Error):
             raise value
-        if name in self._elements and sizes.is_fixed(*(known := self.elements(name)).flat):  # type: ignore[union-attr]
-            return constant(known.astype(dtype_of(value)))  # type: ignore[union-attr]
+        known = self.elements(name) if name in self._elements else None
+        if known is not None and sizes.is_fixed(*known.flat):
+            return constant(known.astype(dtype_of(value)))
         self.values[name] = value = self.builder.tidied(value)
         return value
 
@@ -129,7 +130,7 @@ class Importer:
         return []
 
     def _convert(self, item: Item, reads: Sequence[str]) -> list[Item]:
-        origin, slices = self.origin(item), []
+        origin, slices = self.origin(item), list[Item]()
         node, results, dtypes = conversion.convert(lambda: self.node(item), origin)
         self.checks += node.checks
         is_unchanging = node.operator not in support.RANDOM and all(

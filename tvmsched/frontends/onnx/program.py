@@ -68,8 +68,9 @@ class _Numbers:
         self._symbols: dict[object, tuple[str, sizes.Extent]] = {}
 
     def take(self, numbers: Sequence[int], guess: Guess | None) -> list[sizes.Extent]:
-        guess = guess if guess is not None and len(guess) == len(numbers) else [None] * len(numbers)  # type: ignore[assignment]
-        return list(map(self._one, numbers, guess or ()))
+        if guess is None or len(guess) != len(numbers):
+            guess = (None,) * len(numbers)
+        return list(map(self._one, numbers, guess))
 
     def _one(self, number: int, guess: int | str | None) -> sizes.Extent:
         if not self._is_general or number == guess or not 0 < abs(number) < _LARGEST:

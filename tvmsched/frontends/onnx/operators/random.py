@@ -39,7 +39,9 @@ def _uniform(node: Node, shape: Sequence[sizes.Extent], dtype: str, stream: int 
     draw, name = sizes.symbol(DRAW, 1), zlib.crc32(f"{stream}{node.proto.output}".encode())
 
     def key(half: Expr) -> Expr:
-        return _hashed(_word(half), _word(start), _word(start) >> _word(32), _word(draw), _word(name))
+        return _hashed(
+            _word(half), _word(start), _word(start) >> _word(32), _word(draw), _word(name)
+        )
 
     def element(keys: te.Tensor, *at: Expr) -> Expr:
         place = _word(transform.flat_index(at, shape))

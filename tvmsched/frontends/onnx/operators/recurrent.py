@@ -76,7 +76,7 @@ def _recurrent(node: Node) -> list[relax.Expr]:
         len(ways),
         (batch, len(ways), hidden) if is_batch_first else (len(ways), batch, hidden),
     )
-    due = [(count, gates * hidden, n) for n in (features, hidden)]
+    due: list[tuple[object, ...]] = [(count, gates * hidden, n) for n in (features, hidden)]
     due += [(count, 2 * gates * hidden), (batch,), state, state, (count, 3 * hidden)]
     for i, shape in enumerate(due, 1):
         if node[i] is not None:
