@@ -16,9 +16,6 @@ import shutil
 import warnings
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
 import numpy as np
 import onnxruntime
 

@@ -58,7 +58,7 @@ def _generate(run: Run) -> list[np.ndarray]:
 
 
 def _speech() -> Job:
-    phonemes, quiet = np.random.default_rng(0).integers(14, 120, 25), np.float32([0, 1, 0])
+    phonemes, quiet = np.random.default_rng(0).integers(14, 120, 25), np.array([0, 1, 0], "f")
     ids = np.array([[1, 0, *(x for each in phonemes for x in (each, 0)), 2]])
     return _each({"input": ids, "input_lengths": np.array(ids.shape[1:]), "scales": quiet})
 
