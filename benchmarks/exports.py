@@ -22,7 +22,7 @@ def _download(repo: str, name: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repo, name), path)
 
 
-def _export(
+def export(
     net: Any,
     forward: Callable[..., Any],
     inputs: Mapping[str, tuple[Any, Mapping[int, str]]],
@@ -72,7 +72,7 @@ def _gpt2(path: Path, dynamo: bool) -> None:
     }
     for name in GPT2_CACHE:
         inputs[name] = torch.zeros(2, GPT2_HEADS, 5, GPT2_HEAD_SIZE), {0: "batch", 2: "past"}
-    _export(net, forward, inputs, path, dynamo)
+    export(net, forward, inputs, path, dynamo)
 
 
 def _whisper(path: Path, dynamo: bool) -> None:
@@ -81,7 +81,7 @@ def _whisper(path: Path, dynamo: bool) -> None:
 
     net = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder
     inputs = {"input_features": (torch.zeros(2, 80, 3000), {0: "batch"})}
-    _export(net, lambda x: net(x).last_hidden_state, inputs, path, dynamo)
+    export(net, lambda x: net(x).last_hidden_state, inputs, path, dynamo)
 
 
 def _detr(path: Path, dynamo: bool) -> None:
@@ -95,7 +95,7 @@ def _detr(path: Path, dynamo: bool) -> None:
         return found.logits, found.pred_boxes
 
     inputs = {"pixel_values": (torch.zeros(1, 3, 256, 320), {2: "height", 3: "width"})}
-    _export(net, forward, inputs, path, dynamo)
+    export(net, forward, inputs, path, dynamo)
 
 
 _PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -113,12 +113,12 @@ WRITERS: dict[str, Callable[[Path], None]] = {
 }
 
 
-def path_of(name: str, folder: Path) -> Path:
+def path_of(name: str, folder: Path, write: Callable[[Path], None] | None = None) -> Path:
     path = folder / f"{name}.onnx"
     if not path.exists():
         print(f"preparing {path}", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as staging:
-            WRITERS[name](partial := Path(staging, path.name))
+            (write or WRITERS[name])(partial := Path(staging, path.name))
             os.replace(partial, path)
     return path

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import os
-import shutil
+import functools
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,43 +13,37 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from benchmarks import exports
+
 Feed = dict[str, np.ndarray]
 FOLDER = platformdirs.user_cache_path("tvmsched-benchmarks")
-_IMAGE = (1, 3, 224, 224)
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    """How to get one model, and what to feed it."""
+    """How to get one model, and what to feed it. Its batch size is free."""
 
-    name: str
     write: Callable[[Path], None]
-    feed: Callable[[], Feed]
+    feed_of: Callable[[int], Feed]
 
-    def path(self, folder: Path) -> Path:
-        path = folder / f"{self.name}.onnx"
-        if not path.exists():
-            print(f"preparing {path}", file=sys.stderr)
-            folder.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(".partial")
-            self.write(partial)
-            os.replace(partial, path)
-        return path
+    def feed(self, batch: int = 1) -> Feed:
+        return self.feed_of(batch)
 
 
-def _image() -> Feed:
-    return {"pixel_values": np.random.default_rng(0).standard_normal(_IMAGE, np.float32)}
+def _image(side: int, batch: int) -> Feed:
+    shape = (batch, 3, side, side)
+    return {"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
-def tokens(shape: tuple[int, int] = (1, 128)) -> Feed:
+def tokens(batch: int = 1, length: int = 128) -> Feed:
     return {
-        "input_ids": np.random.default_rng(0).integers(1000, 30000, shape),
-        "attention_mask": np.ones(shape, np.int64),
-        "token_type_ids": np.zeros(shape, np.int64),
+        "input_ids": np.random.default_rng(0).integers(1000, 30000, (batch, length)),
+        "attention_mask": np.ones((batch, length), np.int64),
+        "token_type_ids": np.zeros((batch, length), np.int64),
     }
 
 
-def _seeded(build: Callable[[], Any]) -> Any:
+def _seeded(build: Callable[[], Any], side: int) -> Any:
     """Random weights, with batch norm's statistics fitted so that activations keep their scale."""
     import torch
 
@@ -61,64 +53,46 @@ def _seeded(build: Callable[[], Any]) -> Any:
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = None
     with torch.no_grad():
-        net(torch.randn(4, *_IMAGE[1:]))
+        net(torch.randn(4, 3, side, side))
     return net
 
 
 def _export(net: Any, path: Path, feed: Feed) -> None:
     import torch
 
-    class Positional(torch.nn.Module):
-        """The exporter passes every default by position, which some models can't take."""
-
-        def __init__(self) -> None:
-            super().__init__()
-            self.net = net
-
-        def forward(self, *inputs: Any) -> Any:
-            return self.net(*inputs)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            Positional().eval(),
-            tuple(map(torch.from_numpy, feed.values())),
-            str(path),
-            input_names=list(feed),
-            opset_version=17,
-            dynamo=False,
-        )
+    inputs = {name: (torch.from_numpy(x), {0: "batch"}) for name, x in feed.items()}
+    exports.export(net, net, inputs, path, dynamo=False)
 
 
-def _pretrained(repo: str, config: str, **options: Any) -> Callable[[Path], None]:
+def _pretrained(repo: str, config: str) -> Benchmark:
     def write(path: Path) -> None:
         import transformers
 
         auto = transformers.AutoModelForImageClassification
         try:
-            net = auto.from_pretrained(repo, **options)
+            net = auto.from_pretrained(repo)
         except OSError:
             print(f"{repo} did not download: using seeded random weights", file=sys.stderr)
-            net = _seeded(lambda: auto.from_config(getattr(transformers, config)(num_labels=1000)))
-        _export(net, path, _image())
+            settings = getattr(transformers, config)(num_labels=1000)
+            net = _seeded(lambda: auto.from_config(settings), 224)
+        _export(net, path, _image(224, 1))
 
-    return write
+    return Benchmark(write, functools.partial(_image, 224))
 
 
-def _torchvision(name: str) -> Callable[[Path], None]:
+def _torchvision(name: str, side: int = 224, **options: Any) -> Benchmark:
     def write(path: Path) -> None:
         import torchvision
 
-        _export(_seeded(lambda: torchvision.models.get_model(name)), path, _image())
+        net = _seeded(lambda: torchvision.models.get_model(name, **options), side)
+        _export(net, path, _image(side, 1))
 
-    return write
+    return Benchmark(write, functools.partial(_image, side))
 
 
 def _minilm(path: Path) -> None:
-    from huggingface_hub import hf_hub_download
-
     try:
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+        exports.WRITERS["minilm"](path)
     except OSError:
         import torch
         from transformers import BertConfig, BertModel
@@ -129,20 +103,25 @@ def _minilm(path: Path) -> None:
         _export(BertModel(config, add_pooling_layer=False), path, tokens())
 
 
-MODELS = {
-    model.name: model
-    for model in (
-        Benchmark("resnet50", _pretrained("microsoft/resnet-50", "ResNetConfig"), _image),
-        Benchmark("resnet18", _torchvision("resnet18"), _image),
-        Benchmark("mobilenetv2", _torchvision("mobilenet_v2"), _image),
-        Benchmark("minilm", _minilm, tokens),
-        Benchmark("vit", _pretrained("google/vit-base-patch16-224", "ViTConfig"), _image),
-    )
+HEADLINE = {
+    "resnet50": _pretrained("microsoft/resnet-50", "ResNetConfig"),
+    "resnet18": _torchvision("resnet18"),
+    "mobilenetv2": _torchvision("mobilenet_v2"),
+    "minilm": Benchmark(_minilm, tokens),
+    "vit": _pretrained("google/vit-base-patch16-224", "ViTConfig"),
 }
+OTHERS = {
+    "inceptionv3": _torchvision("inception_v3", 299, aux_logits=False, init_weights=False),
+    "efficientnet": _torchvision("efficientnet_b2", 261),
+    "shufflenet": _torchvision("shufflenet_v2_x1_0", 231),
+}
+"""With odd sizes and numbers of channels."""
+MODELS = HEADLINE | OTHERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="*", help=f"default: {', '.join(MODELS)}")
+    choices = f"default: {', '.join(HEADLINE)}; also {', '.join(OTHERS)}"
+    parser.add_argument("models", nargs="*", help=choices)
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep the models")
 
 
@@ -151,6 +130,7 @@ def chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"no model {min(unknown)!r}: choose from {', '.join(MODELS)}")
     try:
-        return {name: MODELS[name].path(options.folder) for name in options.models or MODELS}
+        names = options.models or HEADLINE
+        return {x: exports.path_of(x, options.folder, MODELS[x].write) for x in names}
     except ImportError as error:
         parser.error(f'{error.name} is missing: pip install ".[benchmarks]"')

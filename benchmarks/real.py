@@ -17,7 +17,7 @@ import numpy as np
 import tvmsched as ts
 from benchmarks import exports
 from benchmarks.models import FOLDER, Feed, tokens
-from benchmarks.run import compared, error_of, session_for
+from benchmarks.run import TOLERANCE, compared, error_of, session_for
 
 Run = Callable[[Feed], Sequence[np.ndarray]]
 Job = Callable[[Run], Sequence[np.ndarray]]
@@ -38,7 +38,7 @@ def _noise(name: str, *shapes: tuple[int, ...]) -> Job:
 def _sentences() -> Job:
     rng = np.random.default_rng(0)
     sizes = zip(rng.integers(1, 9, 200), rng.integers(5, 257, 200), strict=True)
-    return _each(*(tokens(shape) for shape in sizes))
+    return _each(*(tokens(*shape) for shape in sizes))
 
 
 def _generate(run: Run) -> list[np.ndarray]:
@@ -82,12 +82,12 @@ def _measure(name: str, path: Path, rounds: int) -> bool:
         functools.partial(job, functools.partial(x.run, None)) for x in (session, plain)
     )
     results, first = ours(), time.perf_counter() - began
-    expected = theirs()
-    error, own = error_of(results, expected), error_of(unoptimised(), expected)
+    answers = theirs(), unoptimised()
+    error, own = min(error_of(results, each) for each in answers), error_of(*answers)
     plans = len(model._specialiser.plans())
     figures = f"{compared(theirs, ours, rounds)} {error:8.1e} {own:8.1e} {plans:5} {first:6.0f} s"
     print(f"{name:18}", figures, flush=True)
-    return error <= max(1e-4, 2 * own)
+    return error <= max(TOLERANCE, own)
 
 
 def main() -> int:
@@ -99,7 +99,8 @@ def main() -> int:
     if unknown := set(options.models) - exports.WRITERS.keys():
         parser.error(f"no model {min(unknown)!r}: choose from {', '.join(exports.WRITERS)}")
     paths = {x: exports.path_of(x, options.folder) for x in options.models or exports.WRITERS}
-    print('The ratio is its time over ours. "Its own" is its error with its optimisations off.\n')
+    print("The ratio is its time over ours. The error is from the nearer of its two answers, with")
+    print("its optimisations on and off, and its own is the difference between those.\n")
     print(f"{'model':18} {'ORT':>11} {'tvmsched':>11} ratio    error  its own plans    first")
     wrong = [name for name, path in paths.items() if not _measure(name, path, options.rounds)]
     if wrong:

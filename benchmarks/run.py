@@ -91,7 +91,7 @@ def main() -> int:
     ratios, errors = [], []
     for name, path in paths.items():
         feed = MODELS[name].feed()
-        model = ts.compile(path, threads=options.threads)
+        model = compiler(path, feed)(threads=options.threads)
         session = session_for(path, model.threads)
         calls = functools.partial(model, **feed), functools.partial(session.run, None, feed)
         errors.append(error_of(calls[0](), calls[1]()))

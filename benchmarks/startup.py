@@ -24,10 +24,11 @@ def _resident_megabytes() -> float:
 
 def _measure(name: str, path: Path, calls: int, save_as: Path) -> None:
     feed = MODELS[name].feed()
+    shapes = {name: x.shape for name, x in feed.items()}
     before, began = _resident_megabytes(), time.perf_counter()
     import tvmsched as ts
 
-    model = ts.load(path) if path.suffix == ".tvms" else ts.compile(path)
+    model = ts.load(path) if path.suffix == ".tvms" else ts.compile(path, shapes=shapes)
     model(**feed)
     figures = [time.perf_counter() - began, _resident_megabytes() - before]
     for _ in range(calls):
