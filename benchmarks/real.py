@@ -17,7 +17,8 @@ import numpy as np
 import tvmsched as ts
 from benchmarks import exports
 from benchmarks.models import FOLDER, Feed, tokens
-from benchmarks.run import TOLERANCE, compared, error_of, session_for
+from benchmarks.peers import session_for
+from benchmarks.run import TOLERANCE, compared, error_of
 
 Run = Callable[[Feed], Sequence[np.ndarray]]
 Job = Callable[[Run], Sequence[np.ndarray]]

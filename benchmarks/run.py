@@ -1,4 +1,4 @@
-"""Checks tvmsched's answers against ONNX Runtime's, and compares their speed.
+"""Checks tvmsched's answers against ONNX Runtime's, and its speed against that and OpenVINO.
 
 python -m benchmarks.run [MODEL ...]
 """
@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.metadata
+import importlib.util
 import itertools
+import os
 import statistics
 import sys
 import time
@@ -15,15 +18,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import tvmsched as ts
+from benchmarks import peers
 from benchmarks.models import MODELS, Feed, add_arguments, chosen
 from tvmsched import cli
+from tvmsched.runtime import cpu
 
 TOLERANCE = 1e-4
 _TURN_SECONDS = 0.25
-# Both runtimes keep threads spinning after a call, which would slow the other's turn.
+# The runtimes keep threads spinning after a call, which would slow the next one's turn.
 _SETTLE_SECONDS = 0.15
 
 
@@ -65,43 +69,53 @@ def error_of(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> f
     return float(np.max(list(itertools.starmap(one, zip(results, expected, strict=True)))))
 
 
-def session_for(path: Path, threads: int, optimised: bool = True) -> onnxruntime.InferenceSession:
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
-    if not optimised:
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
-
-
 def compiler(path: Path, feed: Feed) -> Callable[..., ts.Model]:
     return functools.partial(ts.compile, path, shapes={name: x.shape for name, x in feed.items()})
+
+
+def _print_kernels(model: ts.Model, feed: Feed, peak: float) -> None:
+    for step in model.profile(**feed):
+        figures = f"{step.seconds * 1e3:8.3f} ms {step.gflops / peak:5.0%} of the peak"
+        print(f"   {figures}  {step.nodes[-1]} ({', '.join(step.operators)})"[:140])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--threads", type=int, help="for both sides; default: every usable core")
+    parser.add_argument("--threads", type=int, help="for all three; default: every usable core")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--avx2", action="store_true", help="hold tvmsched and OpenVINO to it")
+    parser.add_argument("--kernels", action="store_true", help="show each one's share of the peak")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
-    paths = chosen(parser, options)
+    if importlib.util.find_spec("openvino") is None:
+        parser.error("openvino is missing: pip install --no-deps openvino")
+    if options.avx2:
+        os.environ |= {"TVMSCHED_CPU_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    paths, threads = chosen(parser, options), options.threads or cpu.usable_cores()
 
     cli.main(["devices"])
-    print(f"ONNX Runtime {onnxruntime.__version__}; the ratio is its time over ours\n")
-    print(f"{'model':12} {'tvmsched':>11} {'ORT':>11} {'ratio':>6} {'quartiles':>10} {'error':>8}")
+    peak = peers.peak_gflops(threads)
+    print(*(f"{x} {importlib.metadata.version(x)}" for x in ("onnxruntime", "openvino")), sep=", ")
+    print(f"The peak is {peak:.0f} GFLOP/s. The ratio is the faster peer's time over ours.\n")
+    names = (f"{name:>11}" for name in ("tvmsched", "ORT", "OpenVINO"))
+    print(f"{'model':12}", *names, f"{'ratio':>6} {'quartiles':>10} {'error':>8}")
     ratios, errors = [], []
     for name, path in paths.items():
-        feed = MODELS[name].feed()
-        model = compiler(path, feed)(threads=options.threads)
-        session = session_for(path, model.threads)
-        calls = functools.partial(model, **feed), functools.partial(session.run, None, feed)
-        errors.append(error_of(calls[0](), calls[1]()))
-        ours, theirs = interleave(calls, options.rounds)
-        low, ratio, high = np.percentile(np.divide(theirs, ours), (25, 50, 75))
+        feed = MODELS[name].feed(options.batch)
+        model = compiler(path, feed)(threads=threads)
+        others = [peer(path, feed, threads) for peer in (peers.onnx_runtime, peers.open_vino)]
+        errors.append(error_of(model(**feed), others[0]()))
+        ours, *theirs = interleave([functools.partial(model, **feed), *others], options.rounds)
+        faster = min(theirs, key=statistics.median)
+        low, ratio, high = np.percentile(np.divide(faster, ours), (25, 50, 75))
         ratios.append(ratio)
-        times = (f"{statistics.median(each) * 1e3:8.1f} ms" for each in (ours, theirs))
+        times = (f"{statistics.median(each) * 1e3:8.1f} ms" for each in (ours, *theirs))
         figures = f"{ratio:6.2f}  {low:.2f}-{high:.2f} {errors[-1]:8.1e}"
         print(f"{name:12}", *times, figures, flush=True)
-    print(f"{'geometric mean':36} {statistics.geometric_mean(ratios):6.2f}")
+        if options.kernels:
+            _print_kernels(model, feed, peak)
+    print(f"{'geometric mean':48} {statistics.geometric_mean(ratios):6.2f}")
     if not all(error <= TOLERANCE for error in errors):
         print(f"an error is over {TOLERANCE} of the largest output", file=sys.stderr)
         return 1

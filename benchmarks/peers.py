@@ -1,0 +1,77 @@
+"""ONNX Runtime, OpenVINO, and the most that this CPU can multiply and add."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from tvm import tirx
+
+from benchmarks.models import Feed
+from schedules import expr, hardware
+from schedules.loops import Loops
+from tvmsched.codegen import llvm, runner
+from tvmsched.runtime import memory
+from tvmsched.runtime.launcher import Code, Launcher
+from tvmsched.runtime.plan import Launch
+
+Call = Callable[[], Sequence[np.ndarray]]
+
+
+def session_for(path: Path, threads: int, optimised: bool = True) -> onnxruntime.InferenceSession:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    if not optimised:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(path: Path, feed: Feed, threads: int) -> Call:
+    session = session_for(path, threads)
+    return lambda: session.run(None, feed)
+
+
+def open_vino(path: Path, feed: Feed, threads: int) -> Call:
+    """With its shapes fixed, as ours are, and in float32."""
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(x.shape) for name, x in feed.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def peak_gflops(threads: int) -> float:
+    """The best of many runs of a loop of float32 multiply-adds that touches no memory."""
+    cpu, steps, tasks = hardware.host_cpu(), 50_000, 32 * threads
+    lanes = cpu.lanes(4)
+    size = (cpu.isa.registers - 4) * lanes
+    loops, values = Loops(), expr.buffer("values", (tasks + 1) * size, "float32")
+    task, sums = loops.variable("task", tasks), loops.local("sums", size, "float32")
+    for j in loops.vectors(size, lanes, tirx.ForKind.UNROLLED):
+        loops.store(sums, j, expr.load(values, task * size + j))
+    with loops.loop("step", steps):
+        for j in loops.vectors(size, lanes, tirx.ForKind.UNROLLED):
+            factor = expr.load(values, tasks * size)
+            loops.store(sums, j, tirx.Add(tirx.Mul(factor, expr.load(sums, j)), factor))
+    for j in loops.vectors(size, lanes, tirx.ForKind.UNROLLED):
+        loops.store(values, task * size + j, expr.load(sums, j))
+    function = llvm.Function.of(loops.phase(task, tasks, values), cpu.isa, int)
+    code = Code({function.symbol: function.compile(cpu.isa)}, runner.compile_runner(cpu.isa))
+    zeros = np.zeros((tasks + 1) * size, np.float32)
+    launch, places = Launch(function.symbol, [0], 1, tasks), {0: (0, memory.address(zeros))}
+    launcher, times = Launcher(code, [launch], places, threads), []
+    for _ in range(200):
+        began = time.perf_counter()
+        launcher.run([0], 0, range(1))
+        times.append(time.perf_counter() - began)
+    return 2 * size * steps * tasks / min(times) / 1e9
