@@ -39,6 +39,7 @@ def compile(
     measure: bool = False,
     costs: Any = None,
     fallback: Any = "cpu",
+    exact: bool = False,
     threads: Threads = None,
 ) -> Model:
     """Compile an ONNX model or a `relay.Function`.
@@ -47,15 +48,16 @@ def compile(
     serves every size. `pin` maps globs on node names, or "op:" and a type, to devices.
     Other nodes go where they cost least among `devices`, within the budgets in `memory`. Costs
     are estimated, timed if `measure`, or given in `costs`. What a device can't do goes to
-    `fallback` with a warning, or with None raises DeviceError. `threads` defaults to every
-    usable core, and may be given for each CPU device.
+    `fallback` with a warning, or with None raises DeviceError. `exact` turns off Winograd's
+    convolutions, which round more and may spread a NaN. `threads` defaults to every usable core,
+    and may be given for each CPU device.
     """
     source = compiler.read(model)
     own = source.request.pins  # a function's annotations, which `pin` may overrule
     asked = request.updated(saved.Request(), source.nodes, pin=pin)
     source = replace(source, request=replace(asked, pins=(*own, *asked.pins)))
-    costing = {"memory": memory, "measure": measure, "costs": costs}
-    return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **costing)
+    others = {"memory": memory, "measure": measure, "costs": costs, "exact": exact}
+    return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **others)
 
 
 def load(
@@ -67,6 +69,7 @@ def load(
     measure: Any = _AS_SAVED,
     costs: Any = _AS_SAVED,
     fallback: Any = _AS_SAVED,
+    exact: Any = _AS_SAVED,
     threads: Threads = None,
 ) -> Model:
     """Open a file written by `Model.save`. It holds machine code, so it must be one you trust.
@@ -74,7 +77,7 @@ def load(
     Code that another release made, or that this machine can't use, is rebuilt. Those of
     `compile`'s arguments that are given replace the saved ones.
     """
-    given = {"devices": devices, "pin": pin, "fallback": fallback}
+    given = {"devices": devices, "pin": pin, "fallback": fallback, "exact": exact}
     given |= {"memory": memory, "measure": measure, "costs": costs}
     changes = {name: value for name, value in given.items() if value is not _AS_SAVED}
     return prepare(*saved.load(archive.as_path(path)), None, threads, **changes)

@@ -53,8 +53,9 @@ class Planner:
         cpu: Cpu,
         targets: Mapping[str, Cpu | Gpu],
         kept: Kept,
+        exact: bool,
     ) -> None:
-        self._cpu, self._targets = cpu, targets
+        self._cpu, self._targets, self._exact = cpu, targets, exact
         self._scheduled, self._formulas = kept.scheduled, kept.formulas
         self._tables: dict[str, int] = {}
         self._scratch: dict[str, int] = {}
@@ -129,7 +130,8 @@ class Planner:
         if isinstance(target, Gpu):
             made = schedules.gpu.schedule(arguments, outputs, target, self._cpu, free_layout=free)
         else:
-            made = schedules.cpu.schedule(arguments, outputs, target or self._cpu, free_layout=free)
+            cpu, exact = target or self._cpu, self._exact
+            made = schedules.cpu.schedule(arguments, outputs, cpu, free_layout=free, exact=exact)
         pairs = zip(arguments, made.inputs, strict=True)
         unchanging = {at.buffer for argument, at in pairs if argument.constant}
         functions: list[Function] = []

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tvm import te
+from tvm.tirx import Var
 
 from schedules import expr, tensors
-from schedules.cpu import generic, opaque, product, rows
+from schedules.cpu import generic, opaque, product, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
@@ -22,20 +23,22 @@ def schedule(
     cpu: Cpu,
     *,
     free_layout: bool = False,
+    exact: bool = True,
 ) -> Scheduled:
     """Schedule any tensor expression.
 
     With `free_layout` the outputs are laid out as suits the kernel best, else row-major.
+    Unless `exact`, a convolution may use Winograd's method.
     """
     if not tensors.is_pure(outputs):
         inputs = [allocate(f"in{i}", each.tensor) for i, each in enumerate(arguments)]
         results = [allocate(f"out{i}", tensor) for i, tensor in enumerate(outputs)]
         return Scheduled(inputs, results, [opaque.schedule(arguments, outputs, inputs + results)])
     program = to_nests(arguments, outputs, free_layout=free_layout)
-    return program.scheduled(phases(program, cpu))
+    return program.scheduled(phases(program, cpu, exact=exact))
 
 
-def phases(program: Program, cpu: Cpu) -> Iterator[Phase]:
+def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]:
     nests = [lower_maths(nest) for nest in program.nests]
     merged = [merge_contiguous(nest) for nest in nests]
     products = [match(nest, program.constants) for nest in merged]
@@ -43,20 +46,32 @@ def phases(program: Program, cpu: Cpu) -> Iterator[Phase]:
     # A nest that reads only constants keeps a phase of its own, which then runs only once.
     constants = program.unchanging()
     alone = [bool(p) or nest.buffer in constants for nest, p in zip(nests, products, strict=True)]
+    fast = [None if exact else winograd.match(nest, constants, cpu) for nest in nests]
+
+    def needed_from(position: int) -> set[Var]:
+        read = {x.source for nest in nests[position:] for x in expr.loads(*nest.expressions)}
+        return read | {at.buffer for at in program.outputs}
+
+    def together(start: int) -> tuple[list[Phase], int] | None:
+        """Phases for several nests from `start`, and where those end."""
+        conv = fast[start + 1] if fast[start + 1 :] else None
+        is_private = conv and nests[start].buffer not in needed_from(start + 2)
+        if conv and is_private and winograd.takes_in(conv, nests[start]):
+            return winograd.schedule(conv, cpu, nests[start]), start + 2
+        limit = next((i for i in range(start, len(nests)) if alone[i]), len(nests))
+        for stop in range(limit, start + 1, -1):
+            if phase := rows.schedule(nests[start:stop], cpu, needed_from(stop)):
+                return [phase], stop
+        return None
+
+    def single(position: int) -> list[Phase]:
+        if conv := fast[position]:
+            return winograd.schedule(conv, cpu, None)
+        if found := products[position]:
+            return product.schedule(found, cpu)
+        return generic.schedule(merged[position], cpu, constants)
 
     start = 0
     while start < len(nests):
-        limit = next((i for i in range(start, len(nests)) if alone[i]), len(nests))
-        for stop in range(limit, start + 1, -1):
-            needed = {at.buffer for at in program.outputs}
-            needed |= {x.source for nest in nests[stop:] for x in expr.loads(*nest.expressions)}
-            if phase := rows.schedule(nests[start:stop], cpu, needed):
-                yield phase
-                start = stop
-                break
-        else:
-            if found := products[start]:
-                yield from product.schedule(found, cpu)
-            else:
-                yield from generic.schedule(merged[start], cpu, constants)
-            start += 1
+        made, start = together(start) or (single(start), start + 1)
+        yield from made

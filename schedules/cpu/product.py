@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from tvm import tirx
 from tvm.tirx import Expr, ForKind, Var
 
 from schedules import expr
-from schedules.cpu import intrinsics, tiling, vector
+from schedules.cpu import intrinsics, registers, tiling, vector
 from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
@@ -22,8 +22,6 @@ from schedules.nest import Axis, along, contiguous_runs, positions, typical_volu
 from schedules.products import Product
 from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
 
-_CACHE_LINE = 64
-_UNROLL = 4
 
 
 def schedule(product: Product, cpu: Cpu) -> list[Phase]:
@@ -192,38 +190,28 @@ class _Multiply:
         return (number * self.k + k) * self.tiles.width
 
     def _tile(self, k_block: Expr, tile: Expr, panel: Expr, rows: int, columns: int) -> None:
-        loops, lanes = self.loops, self.tiles.lanes
-        width = ceil_div(columns, lanes) * lanes
-        left = panel * self.tiles.width
+        loops, left = self.loops, panel * self.tiles.width
         run, top = (loops.let("top", each) for each in self._span(tile)[:2])
         row = self._rows(run, top, rows)
-        sums = loops.local("acc", rows * width, self.dtype)
-
-        def cells(extent: int = width) -> Iterator[tuple[Expr, Expr, Expr]]:
-            with loops.unrolled("row", rows) as i:
-                for j in loops.vectors(extent, lanes, ForKind.UNROLLED):
-                    yield i, j, i * width + j
-
-        for _, _, slot in cells():
-            loops.store(sums, slot, tirx.const(0, self.dtype))
-        for where, k in self._steps(k_block, tile, panel):
-            for i, j, slot in cells():
-                a = expr.substitute(self.product.a, where | row(i))
-                b = expr.load(self.packed, self._panel_start(panel, k) + j)
-                loops.store(sums, slot, tirx.Add(tirx.Mul(a, b), expr.load(sums, slot)))
-
+        sums = registers.Sums(loops, rows, columns, self.tiles.lanes, self.dtype)
+        with self._steps(k_block, tile, panel) as (where, k):
+            sums.add(
+                lambda i, j: tirx.Mul(
+                    expr.substitute(self.product.a, where | row(i)),
+                    expr.load(self.packed, self._panel_start(panel, k) + j),
+                )
+            )
         if self.staging is None:
-            for i, j, slot in cells(columns):
-                self._store(row(i), left + j, expr.load(sums, slot))
+            for i, j, total in sums.cells(columns):
+                self._store(row(i), left + j, total)
             return
         if self.k_blocks > 1:
             with loops.when(k_block > 0):
-                for i, j, slot in cells():
-                    before = expr.load(self.staging, self._staged(tile, i, left + j))
-                    loops.store(sums, slot, tirx.Add(before, expr.load(sums, slot)))
-        for i, j, slot in cells():
-            loops.store(self.staging, self._staged(tile, i, left + j), expr.load(sums, slot))
+                sums.add(lambda i, j: expr.load(self.staging, self._staged(tile, i, left + j)))
+        for i, j, total in sums.cells():
+            loops.store(self.staging, self._staged(tile, i, left + j), total)
 
+    @contextmanager
     def _steps(
         self, k_block: Expr, tile: Expr, panel: Expr
     ) -> Iterator[tuple[dict[Var, Index], Expr]]:
@@ -234,7 +222,7 @@ class _Multiply:
         start = k_block * per_block
         counts = [_remaining(extents[0], start, per_block), *extents[1:]]
         innermost = [extents[-1], per_block] if len(runs) == 1 else [extents[-1]]
-        unroll = next(u for u in (_UNROLL, 3, 2, 1) if all(same(n % u, 0) for n in innermost))
+        unroll = registers.unrolling(*innermost)
         counts[-1] //= unroll
         with ExitStack() as stack:
             steps = [stack.enter_context(loops.loop("k", count)) for count in counts]
@@ -251,7 +239,7 @@ class _Multiply:
 
     def _prefetch(self, k_block: Expr, panel: Expr, step: Expr, unroll: int) -> None:
         """Fetch the next part of B a little at a time, while the rows use this one."""
-        tiles, element_bytes = self.tiles, self.sizes.element_bytes
+        tiles = self.tiles
         if same(self.tile_count, 1):
             return  # B is simply streamed, which the hardware follows
         following = self._panel_start(panel + 1, k_block * tiles.block_k)
@@ -261,13 +249,7 @@ class _Multiply:
             after = tirx.Select(k_block + 1 < self.k_blocks, next_block, next_task)
             following = tirx.Select(panel + 1 < self.block_panels, following, after)
         advance = ceil_div(unroll * tiles.width, tiles.block_tiles)
-        line = _CACHE_LINE // element_bytes
-        for extra in range(0, advance, line):
-            address = tirx.address_of(expr.load(self.packed, following + step * advance + extra))
-            read, into_l2, data = (tirx.IntImm("int32", value) for value in (0, 2, 1))
-            self.loops.emit(
-                tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, into_l2, data)
-            )
+        registers.prefetch(self.loops, self.packed, following + step * advance, advance)
 
     def _finish_block(self) -> None:
         loops, tiles = self.loops, self.tiles

@@ -66,7 +66,7 @@ def even_parts(total: int, most: int) -> list[tuple[int, int]]:
 
 def choose(sizes: Sizes, cpu: Cpu) -> Tiling:
     lanes = min(cpu.lanes(sizes.element_bytes), 1 << (sizes.n - 1).bit_length())
-    _, rows, vectors, run = min(_register_tiles(sizes, cpu, lanes))
+    rows, vectors, run = register_tile(sizes, cpu, lanes)
     width = vectors * lanes
     tiles = sizes.m // run * ceil_div(run, rows)
     panels = ceil_div(sizes.n, width)
@@ -90,6 +90,11 @@ def choose(sizes: Sizes, cpu: Cpu) -> Tiling:
     most_tiles = max(1, cpu.l2_bytes // 2 // (rows * row_bytes))
     block_tiles = ceil_div(tiles, ceil_div(tiles, most_tiles))
     return Tiling(lanes, vectors, rows, run, block_tiles, block_panels, block_k, True)
+
+
+def register_tile(sizes: Sizes, cpu: Cpu, lanes: int) -> tuple[int, int, int]:
+    """The fastest one's `rows`, `vectors` and `run`."""
+    return min(_register_tiles(sizes, cpu, lanes))[1:]
 
 
 def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float, int, int, int]]:

@@ -84,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         "--fallback", metavar="DEVICE", help="takes what a device can't do; default: cpu; or none"
     )
     model.add_argument("--measure", action="store_true", help="place by timing, not by estimates")
+    model.add_argument("--exact", action="store_true", help="use no Winograd convolutions")
     model.add_argument("--costs", type=Path, metavar="FILE", help="a cost table to place by")
     inputs = _Parser(add_help=False, parents=[model])
     inputs.add_argument(

@@ -29,6 +29,7 @@ class Request:
     measure: bool = False
     costs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The user's own figures, by device."""
+    exact: bool = False
 
 
 @dataclass(frozen=True)

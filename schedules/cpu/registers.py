@@ -1,0 +1,49 @@
+"""The innermost loops of a product: a tile of sums in registers, and the prefetch beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+from tvm.tirx import Expr, ForKind, Var
+
+from schedules import expr
+from schedules.expr import Index, ceil_div
+from schedules.loops import Loops
+from topi_ext.sizes import Extent, same
+
+CACHE_LINE = 64
+
+
+class Sums:
+    """`rows` by `columns` of them, from zero. The last vector of a row is whole."""
+
+    def __init__(self, loops: Loops, rows: int, columns: int, lanes: int, dtype: str) -> None:
+        self.loops, self.rows, self.lanes = loops, rows, lanes
+        self.width = ceil_div(columns, lanes) * lanes
+        self.buffer = loops.local("acc", rows * self.width, dtype)
+        self.add(lambda *_: tirx.const(0, dtype), onto=False)
+
+    def cells(self, columns: int | None = None) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Each row and column, and its sum."""
+        with self.loops.unrolled("row", self.rows) as i:
+            for j in self.loops.vectors(columns or self.width, self.lanes, ForKind.UNROLLED):
+                yield i, j, expr.load(self.buffer, i * self.width + j)
+
+    def add(self, term: Callable[[Expr, Expr], Expr], *, onto: bool = True) -> None:
+        for i, j, total in self.cells():
+            value = tirx.Add(term(i, j), total) if onto else term(i, j)
+            self.loops.store(self.buffer, total.indices[0], value)
+
+
+def unrolling(*extents: Extent) -> int:
+    """How many steps of a reduction to write out."""
+    return next(u for u in (4, 3, 2, 1) if all(same(n % u, 0) for n in extents))
+
+
+def prefetch(loops: Loops, buffer: Var, start: Index, count: int) -> None:
+    """Bring `count` elements into L2. They need not exist."""
+    read, into_l2, data = (tirx.IntImm("int32", value) for value in (0, 2, 1))
+    for extra in range(0, count, CACHE_LINE // expr.element_bytes(str(buffer.dtype))):
+        address = tirx.address_of(expr.load(buffer, start + extra))
+        loops.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, into_l2, data))
