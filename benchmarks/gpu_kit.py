@@ -65,7 +65,7 @@ def main() -> None:
     known = MODELS.get(options.model)
     path, feed = (known.path(FOLDER), known.feed()) if known else (options.model, {})
     # The other machine's CPU packs the weights, and may be older than this one.
-    isa = next(x.name for x in hardware.host_instruction_sets() if x.name != "avx512")
+    isa = next(x.name for x in hardware.host_instruction_sets() if x.vector_bytes < 64)
     os.environ["TVMSCHED_CPU_ISA"] = isa
     warnings.simplefilter("ignore", ts.FallbackWarning)
     model = ts.compile(path, shapes={name: x.shape for name, x in feed.items()}, devices="cuda")

@@ -23,18 +23,23 @@ class InstructionSet:
     registers: int
     features: tuple[str, ...] = ()
     """NumPy's names for what the CPU must have."""
+    dot: int = 0
+    """How many integer products one instruction adds into each lane."""
+    llvm_extras: tuple[str, ...] = ()
 
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+_VNNI = (*_AVX512, "AVX512VNNI")
 
 # Best first within each architecture.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512),
-        InstructionSet("avx2", "x86_64", "x86-64-v3", 32, 16, _AVX2),
-        InstructionSet("sse2", "x86_64", "x86-64", 16, 16),
+        InstructionSet("avx512vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI, 4, ("+avx512vnni",)),
+        InstructionSet("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512, 2),
+        InstructionSet("avx2", "x86_64", "x86-64-v3", 32, 16, _AVX2, 2),
+        InstructionSet("sse2", "x86_64", "x86-64", 16, 16, (), 2),
         InstructionSet("neon", "aarch64", "generic", 16, 32),
     )
 }

@@ -50,7 +50,8 @@ def with_sizes(body: Stmt, slot_of: Callable[[Extent], int]) -> Stmt:
     for var in sizes.variables(body):
         value = expr.load(SIZES, slot_of(size := sizes.from_tir(var)))
         # The bound lets a division by it ignore signs.
-        loads.append(tirx.Bind(var, tirx.max(value, 1) if sizes.at_least(size, 1) else value))
+        least = next((n for n in (1, 0) if sizes.at_least(size, n)), None)
+        loads.append(tirx.Bind(var, value if least is None else tirx.max(value, least)))
     return _sequence([*loads, body])
 
 
@@ -267,6 +268,13 @@ class Loops:
         if rest:
             with self.vector(rest) as lane:
                 yield lane + whole * lanes
+
+    def include(self, phase: Phase, *, as_scratch: bool = False) -> None:
+        """Run all its tasks here. If `as_scratch`, each thread has its own of what they write."""
+        self._scratch += (*phase.scratch, *(phase.writes if as_scratch else ()))
+        with self.loop("task", phase.tasks) as task:
+            self.emit(tirx.Bind(phase.task, task))
+            self.emit(phase.body)
 
     def finish(self) -> Stmt:
         (block,) = self._blocks

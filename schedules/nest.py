@@ -142,8 +142,13 @@ class Nest:
 
     def main_load(self) -> Expr | None:
         """The load that moves the most memory."""
-        accesses = expr.loads(*(self.sources or (self.value,)))
-        return max(accesses, key=lambda access: expr.typical_size(access.source), default=None)
+
+        def moved(access: Expr) -> tuple[int, int]:
+            used, size = expr.variables(access), expr.typical_size(access.source)
+            steps = typical_volume(x for x in (*self.axes, *self.reduce_axes) if x.var in used)
+            return min(size, steps), size
+
+        return max(expr.loads(*(self.sources or (self.value,))), key=moved, default=None)
 
     def map(self, change: Callable[[Expr], Expr]) -> Nest:
         reduction = self.reduction and replace(

@@ -134,10 +134,13 @@ def _fastest_axis(formula: Inliner, constants: Collection[Var]) -> int | None:
             best = next((a for a in free[::-1] if a.var not in in_data), free[0] if free else best)
     if best is None and axes:
         sources = formula.reduction.sources if formula.reduction else (formula.value,)
-        accesses = [x for x in expr.loads(*sources) if x.source not in constants]
+        # What is gathered from a table is as much data as an input is.
+        accesses = [
+            x for x in expr.loads(*sources) if x.source not in constants or expr.loads(x)[1:]
+        ]
         if expr.dtype_of(formula.value) != expr.INDEX:  # a gather's indices say nothing
             accesses = [x for x in accesses if expr.dtype_of(x) != expr.INDEX]
-        is_product_of_data = factors and len({x.source for x in accesses}) > 1
+        is_product_of_data = factors and len(set(map(expr.spelling, accesses))) > 1
         if accesses and not is_product_of_data:
             main = max(accesses, key=lambda access: expr.typical_size(access.source))
             best = min(axes[::-1], key=lambda axis: _distance(expr.stride(main, axis.var)))

@@ -71,39 +71,50 @@ _TANH = (
 )
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_ROUNDER_BITS = 0x4B400000
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444e-4  # n * high is exact
+_BIAS = 127
+
+
+def _reduced(x: Expr, bias: int, scale: Callable[[Expr, Expr], Expr]) -> Expr:
+    """e**x is 2**n * e**r with |r| <= ln(2) / 2. `scale` gets e**r, and `n + bias` in low bits."""
+
+    def from_rounded(x: Expr, rounded: Expr) -> Expr:
+        n = Sub(rounded, _float(_ROUNDER + bias))
+        r = Add(Mul(n, _float(-_LN2_LOW)), Add(Mul(n, _float(-_LN2_HIGH)), x))
+        return scale(shared(r, lambda r: _polynomial(r, _EXP)), tirx.reinterpret("int32", rounded))
+
+    def in_range(x: Expr) -> Expr:
+        rounded = Add(Mul(x, _float(1.442695041)), _float(_ROUNDER + bias))
+        return shared(rounded, lambda rounded: from_rounded(x, rounded))
+
+    return shared(x, in_range)
+
+
+def _times(value: Expr, bits: Expr) -> Expr:
+    return Mul(value, tirx.reinterpret("float32", bits))
 
 
 def exp(x: Expr) -> Expr:
-    """e**x in float32, as 2**n * e**r with |r| <= ln(2) / 2."""
-
-    def power_of_two(n: Expr) -> Expr:
-        return tirx.reinterpret("float32", (n + _int(127)) << _int(23))
+    """In float32."""
 
     def scale(value: Expr, n: Expr) -> Expr:
         # Two factors, so that overflow and gradual underflow come out as IEEE says.
-        half = n >> _int(1)
-        return Mul(Mul(value, power_of_two(half)), power_of_two(Sub(n, half)))
-
-    def from_rounded(x: Expr, rounded: Expr) -> Expr:
-        n = Sub(rounded, _float(_ROUNDER))
-        r = Add(Mul(n, _float(-_LN2_LOW)), Add(Mul(n, _float(-_LN2_HIGH)), x))
-        exponent = Sub(tirx.reinterpret("int32", rounded), _int(_ROUNDER_BITS))
-        value = shared(r, lambda r: _polynomial(r, _EXP))
-        return shared(exponent, lambda exponent: scale(value, exponent))
-
-    def in_range(x: Expr) -> Expr:
-        rounded = Add(Mul(x, _float(1.442695041)), _float(_ROUNDER))
-        return shared(rounded, lambda rounded: from_rounded(x, rounded))
+        whole, half = (n.astype("uint32") << tirx.const(by, "uint32") for by in (23, 22))
+        half &= tirx.const(255 << 23, "uint32")
+        return _times(_times(value, half), Sub(whole, half))
 
     def anywhere(x: Expr) -> Expr:
-        # Masked attention scores land here; underflowing on each would be slow on Intel.
+        # Masked scores land here; underflowing on each would be slow on Intel.
         vanishes = tirx.LT(x, _float(-104.0))
         safe = Select(vanishes, _float(0.0), Min(_float(89.0), x))
-        return Select(vanishes, _float(0.0), shared(safe, in_range))
+        return Select(vanishes, _float(0.0), _reduced(safe, 2 * _BIAS, scale))
 
     return shared(x, anywhere)
+
+
+def normal_exp(x: Expr) -> Expr:
+    """`exp` in fewer steps, for `x` up to 89. Under 1e-38 it gives 0, and over 2e38 infinity."""
+    return _reduced(Max(_float(-88.0), x), _BIAS, lambda value, n: _times(value, n << _int(23)))
 
 
 def _saturating(x: Expr, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Expr:
@@ -124,4 +135,4 @@ def tanh(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return Div(_float(1.0), Add(_float(1.0), exp(Mul(x, _float(-1.0)))))
+    return Div(_float(1.0), Add(_float(1.0), normal_exp(Min(_float(89.0), Mul(x, _float(-1.0))))))

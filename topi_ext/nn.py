@@ -192,6 +192,31 @@ def average_pool(x: te.Tensor, windows: Sequence[Window], *, count_padding: bool
     return te.compute(total.shape, element, "average")
 
 
+def softmax(x: te.Tensor, axis: int) -> te.Tensor:
+    dtype, shape = str(x.dtype.dtype), transform.shape_of(x)
+    # The peak may miss a NaN, since the sum won't.
+    peak = te.comm_reducer(
+        lambda a, b: tirx.Select(a > b, a, b), lambda _: tirx.const(-math.inf, dtype), "peak"
+    )
+
+    def reduced(reduce: Callable[..., Expr], of: te.Tensor) -> te.Tensor:
+        k = transform.reduce_axis(shape[axis])
+        rest = (*shape[:axis], *shape[axis + 1 :])
+        return transform.compute(rest, lambda *at: reduce(of(*at[:axis], k.var, *at[axis:]), k), "")
+
+    def each(change: Callable[[Expr, Expr], Expr], of: te.Tensor, by: te.Tensor) -> te.Tensor:
+        def element(*at: Expr) -> Expr:
+            return change(of(*at), by(*at[:axis], *at[axis + 1 :]))
+
+        return transform.compute(shape, element, "softmax")
+
+    # Saying that it is never positive allows a faster exponential.
+    zero, one = tirx.const(0, dtype), tirx.const(1, dtype)
+    powers = each(lambda x, top: tirx.exp(tirx.Min(zero, tirx.Sub(x, top))), x, reduced(peak, x))
+    inverse = transform.elementwise(lambda total: tirx.Div(one, total), reduced(te.sum, powers))
+    return each(tirx.Mul, powers, inverse)
+
+
 def arg_extremum(x: te.Tensor, axis: int, *, largest: bool, last: bool) -> te.Tensor:
     """NumPy's `argmax` or `argmin`, keeping the axis: a NaN wins, and `last` breaks ties."""
     dtype, shape = str(x.dtype.dtype), list(x.shape)

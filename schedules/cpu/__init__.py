@@ -12,7 +12,7 @@ from schedules.cpu import generic, opaque, product, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
-from schedules.nest import merge_contiguous
+from schedules.nest import Nest, merge_contiguous
 from schedules.products import match
 from schedules.program import Argument, Program, Scheduled, allocate, to_nests
 
@@ -39,7 +39,7 @@ def schedule(
 
 
 def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]:
-    nests = [lower_maths(nest) for nest in program.nests]
+    nests = [lower_maths(nest) for nest in _products_last(program.nests)]
     merged = [merge_contiguous(nest) for nest in nests]
     products = [match(nest, program.constants) for nest in merged]
 
@@ -58,6 +58,11 @@ def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]
         is_private = conv and nests[start].buffer not in needed_from(start + 2)
         if conv and is_private and winograd.takes_in(conv, nests[start]):
             return winograd.schedule(conv, cpu, nests[start]), start + 2
+        ends = [i + 1 for i in range(start + 1, len(nests)) if products[i] and products[start]]
+        for stop in ends[:1] if constants.isdisjoint(x.buffer for x in nests[start:]) else ():
+            needed = needed_from(stop)
+            if phase := rows.between_products(nests[start:stop], cpu, needed, constants):
+                return [phase], stop
         limit = next((i for i in range(start, len(nests)) if alone[i]), len(nests))
         for stop in range(limit, start + 1, -1):
             if phase := rows.schedule(nests[start:stop], cpu, needed_from(stop)):
@@ -75,3 +80,13 @@ def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]
     while start < len(nests):
         made, start = together(start) or (single(start), start + 1)
         yield from made
+
+
+def _products_last(nests: Sequence[Nest]) -> list[Nest]:
+    """What depends on the first product goes after all that doesn't, so that it is in one run."""
+    late: dict[Var, Nest] = {}
+    for nest in nests:
+        is_first = not late and nest.reduction and nest.reduction.factors
+        if is_first or any(x.source in late for x in expr.loads(*nest.expressions)):
+            late[nest.buffer] = nest
+    return [*(nest for nest in nests if nest.buffer not in late), *late.values()]

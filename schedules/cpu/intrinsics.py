@@ -75,6 +75,8 @@ def fenced(product: Expr) -> Expr:
 def _call(op: ir.Op, args: list[Expr], dtype: str) -> Expr:
     if dtype == "float16":  # libm has no half-float functions
         return _call(op, [arg.astype("float32") for arg in args], "float32").astype(dtype)
+    if dtype == "float32" and op.name == "tirx.exp" and _is_never_positive(args[0]):
+        return math.normal_exp(args[0])
     if dtype == "float32" and op.name in _POLYNOMIALS:
         return _POLYNOMIALS[op.name](*args)
     if op.name in _FROM_LIBM:
@@ -84,3 +86,7 @@ def _call(op: ir.Op, args: list[Expr], dtype: str) -> Expr:
         count = int(args[1].value)
         return math.shared(args[0], lambda x: fenced(functools.reduce(tirx.Mul, [x] * count)))
     return ir.Call(op, args, ret_ty=dtype)
+
+
+def _is_never_positive(x: Expr) -> bool:
+    return type(x) is tirx.Min and type(x.a) is tirx.FloatImm and x.a.value <= 0

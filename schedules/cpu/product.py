@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from tvm import tirx
-from tvm.tirx import Expr, ForKind, Var
+from tvm.tirx import Expr, Var
 
 from schedules import expr
-from schedules.cpu import intrinsics, registers, tiling, vector
+from schedules.cpu import dots, generic, intrinsics, registers, tiling, vector
 from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
@@ -23,17 +23,21 @@ from schedules.products import Product
 from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
 
 
-
 def schedule(product: Product, cpu: Cpu) -> list[Phase]:
+    """The phases that prepare the factors, and then the product's."""
+    dot, product, copies = dots.in_words(product, cpu) or (None, product, [])
     sizes = _sizes(product)
-    tiles = tiling.choose(sizes, cpu)
+    lanes = cpu.lanes(sizes.element_bytes)
+    lanes = lanes if dot else min(lanes, 1 << (sizes.n - 1).bit_length())
+    tiles = tiling.choose(sizes, cpu, lanes)
     packing = _pack(product, tiles)
-    return [packing, _Multiply(product, sizes, tiles, packing.writes[0]).phase()]
+    multiplying = _Multiply(product, sizes, tiles, packing.writes[0], dot).phase()
+    return [*(x for copy in copies for x in generic.schedule(copy, cpu)), packing, multiplying]
 
 
 def _sizes(product: Product) -> tiling.Sizes:
     batch, m, k = map(typical_volume, (product.batch, product.m, product.k_axes))
-    element_bytes = expr.element_bytes(expr.dtype_of(product.a))
+    element_bytes = expr.element_bytes(expr.dtype_of(product.b))
     a_size = max(expr.typical_size(access.source) for access in expr.loads(product.a))
     return tiling.Sizes(
         batch=batch,
@@ -85,10 +89,16 @@ class _Multiply:
     """Writes the loops of the product proper. A task is one block of the output."""
 
     def __init__(
-        self, product: Product, sizes: tiling.Sizes, tiles: tiling.Tiling, packed: Var
+        self,
+        product: Product,
+        sizes: tiling.Sizes,
+        tiles: tiling.Tiling,
+        packed: Var,
+        dot: dots.Dot | None,
     ) -> None:
+        self.dot = dot
         self.product, self.sizes, self.tiles, self.packed = product, sizes, tiles, packed
-        self.dtype = expr.dtype_of(product.a)
+        self.dtype = expr.dtype_of(product.b)
         self.n, self.k = volume(product.n), volume(product.k_axes)
         self.in_run = product.m[-1:] if tiles.run == sizes.row_run else product.m
         self.runs = product.m[: len(product.m) - len(self.in_run)]
@@ -194,13 +204,21 @@ class _Multiply:
         run, top = (loops.let("top", each) for each in self._span(tile)[:2])
         row = self._rows(run, top, rows)
         sums = registers.Sums(loops, rows, columns, self.tiles.lanes, self.dtype)
-        with self._steps(k_block, tile, panel) as (where, k):
-            sums.add(
-                lambda i, j: tirx.Mul(
-                    expr.substitute(self.product.a, where | row(i)),
-                    expr.load(self.packed, self._panel_start(panel, k) + j),
-                )
-            )
+
+        def step(where: dict[Var, Index], k: Expr) -> None:
+            def a(i: Index) -> Expr:
+                return expr.substitute(self.product.a, where | row(i))
+
+            def b(j: Index) -> Expr:
+                return expr.load(self.packed, self._panel_start(panel, k) + j)
+
+            if self.dot:
+                self.dot.add(sums, list(map(a, range(rows))), b(0))
+            else:
+                sums.add(lambda i, j: tirx.Mul(a(i), b(j)))
+
+        for where, k in self._steps(k_block, tile, panel):
+            step(where, k)
         if self.staging is None:
             for i, j, total in sums.cells(columns):
                 self._store(row(i), left + j, total)
@@ -211,7 +229,6 @@ class _Multiply:
         for i, j, total in sums.cells():
             loops.store(self.staging, self._staged(tile, i, left + j), total)
 
-    @contextmanager
     def _steps(
         self, k_block: Expr, tile: Expr, panel: Expr
     ) -> Iterator[tuple[dict[Var, Index], Expr]]:
@@ -222,20 +239,32 @@ class _Multiply:
         start = k_block * per_block
         counts = [_remaining(extents[0], start, per_block), *extents[1:]]
         innermost = [extents[-1], per_block] if len(runs) == 1 else [extents[-1]]
-        unroll = registers.unrolling(*innermost)
-        counts[-1] //= unroll
+        # LLVM would regroup a longer sum of integers, and run out of registers.
+        is_regrouped = not expr.is_float(self.product.b) and not (self.dot and self.dot.steps == 4)
+        unroll = 1 if is_regrouped else registers.unrolling(*innermost)
+
+        def position(*steps: Expr) -> tuple[dict[Var, Index], Expr]:
+            steps = (steps[0] + start, *steps[1:])
+            where = {
+                var: at
+                for pair in zip(runs, steps, strict=True)
+                for var, at in along(*pair).items()
+            }
+            return where, expr.ravel(steps, extents)
+
         with ExitStack() as stack:
-            steps = [stack.enter_context(loops.loop("k", count)) for count in counts]
-            if self.tiles.panels_outside:
-                most = [per_block, *extents[1:]]
-                most[-1] //= unroll
-                self._prefetch(k_block, panel, expr.ravel([tile, *steps], [0, *most]), unroll)
-            steps[-1] = steps[-1] * unroll + stack.enter_context(loops.unrolled("k", unroll))
-            steps[0] += start
-            where: dict[Var, Index] = {}
-            for run, step in zip(runs, steps, strict=True):
-                where |= along(run, step)
-            yield where, expr.ravel(steps, extents)
+            outer = [stack.enter_context(loops.loop("k", count)) for count in counts[:-1]]
+            with loops.loop("k", counts[-1] // unroll) as step:
+                if self.tiles.panels_outside:
+                    most = [per_block, *extents[1:]]
+                    most[-1] //= unroll
+                    done = expr.ravel([tile, *outer, step], [0, *most])
+                    self._prefetch(k_block, panel, done, unroll)
+                with loops.unrolled("k", unroll) as k:
+                    yield position(*outer, step * unroll + k)
+            if not all(same(n % unroll, 0) for n in innermost):
+                with loops.loop("k", counts[-1] % unroll) as k:
+                    yield position(*outer, counts[-1] // unroll * unroll + k)
 
     def _prefetch(self, k_block: Expr, panel: Expr, step: Expr, unroll: int) -> None:
         """Fetch the next part of B a little at a time, while the rows use this one."""

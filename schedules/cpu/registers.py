@@ -10,7 +10,7 @@ from tvm.tirx import Expr, ForKind, Var
 from schedules import expr
 from schedules.expr import Index, ceil_div
 from schedules.loops import Loops
-from topi_ext.sizes import Extent, same
+from topi_ext.sizes import Extent, same, typical
 
 CACHE_LINE = 64
 
@@ -37,8 +37,9 @@ class Sums:
 
 
 def unrolling(*extents: Extent) -> int:
-    """How many steps of a reduction to write out."""
-    return next(u for u in (4, 3, 2, 1) if all(same(n % u, 0) for n in extents))
+    """How many steps of a reduction to write out. If it isn't 4, none are left over."""
+    even = next(u for u in (4, 3, 2, 1) if all(same(n % u, 0) for n in extents))
+    return 4 if even == 1 and min(map(typical, extents)) > 16 else even
 
 
 def prefetch(loops: Loops, buffer: Var, start: Index, count: int) -> None:

@@ -1,15 +1,19 @@
-"""Runs several nests row by row, as softmax and layer norm want, while the row is in cache."""
+"""Runs several nests a few rows at a time, while those are in cache.
+
+That is what softmax and layer norm want, and with a product at each end it is attention.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
-from schedules.cpu import generic, vector
+from schedules import expr, products
+from schedules.cpu import generic, product, vector
+from schedules.expr import ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import (
@@ -24,8 +28,47 @@ from schedules.nest import (
     volume,
 )
 from topi_ext import sizes
+from topi_ext.sizes import Extent
 
 _FEWEST_ROWS = 4
+# Short rows go several at a time, since each step on one waits for the step before.
+_SHORT_ROWS = 8
+# The rows that a product takes at a time, at least and at most.
+_PRODUCT_ROWS = 48, 96
+# Enough to pay for packing the other factor again.
+_ROWS_OF_A_TASK = 256
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A nest whose rows are numbered by `outer` and then `row`."""
+
+    nest: Nest
+    outer: Sequence[Axis]
+    row: Axis
+
+    def row_size(self, buffer: Var) -> Extent | None:
+        return sizes.exact_quotient(expr.size_of(buffer), volume((*self.outer, self.row)))
+
+    def within_row(self, access: Expr) -> Expr | None:
+        """Where in its own row a load is, if it is there."""
+        rows, offset, size = (
+            (*self.outer, self.row),
+            access.indices[0],
+            self.row_size(access.source),
+        )
+        if size is None or not expr.is_positional(offset):
+            return None
+        start = flat_index([axis for axis in rows if not axis.is_single]) * expr.index(size)
+        rest = analyzer_over(rows).simplify(offset - start, 3)
+        if not expr.variables(rest).isdisjoint(axis.var for axis in rows):
+            return None
+        # Unguarded, an offset is in bounds in the first row and the last, so within its row.
+        guarded = expr.variables(*expr.guards(*self.nest.expressions))
+        if guarded.isdisjoint(axis.var for axis in rows):
+            return rest
+        analyzer = analyzer_over((*self.nest.axes, *self.nest.reduce_axes))
+        return rest if analyzer.is_within(rest, expr.index(size)) else None
 
 
 def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase | None:
@@ -36,71 +79,145 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
     for depth in range(max(deepest, 0), -1, -1):
         rows = nests[0].axes[:depth]
         is_free = not all(row.is_fixed for row in rows)
-        are_short = is_free and cost // typical_volume(rows) < generic.SERIAL_BELOW
+        each = cost // typical_volume(rows)
+        are_short = is_free and each < generic.SERIAL_BELOW
         if not (is_small or are_short) and sure_volume(rows) < _FEWEST_ROWS:
             break
-        aligned = _align(nests, rows)
-        if aligned and _stays_in_row(aligned, rows):
-            return _phase(aligned, rows, cpu, needed_later, serial=is_small)
+        if members := _align(nests, rows):
+            most = max(1, min(_SHORT_ROWS, generic.SERIAL_BELOW // max(each, 1)))
+            return _Band(members, cpu, needed_later, most).phase(is_small)
     return None
 
 
-def _align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[Nest] | None:
-    """The nests without their leading axes, which all become `rows`."""
-    leading = [list(zip(nest.axes, rows, strict=False)) for nest in nests]
-    if not all(sizes.same(axis.extent, row.extent) for pairs in leading for axis, row in pairs):
+def between_products(
+    nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var], constants: Collection[Var]
+) -> Phase | None:
+    """The same, for nests that start and end with a product. Its columns must be one axis."""
+    *before, last = nests
+    written = {nest.buffer for nest in before}
+    main = next((x for x in expr.loads(*last.sources) if x.source in written), None)
+    if main is None:
         return None
-    return [
-        nest.substitute({axis.var: row.var for axis, row in pairs})
-        for nest, pairs in zip(nests, leading, strict=True)
-    ]
+    axes = sorted(last.axes, key=lambda axis: -(expr.stride(main, axis.var) or 0))
+    last = last.with_axes(axes, last.reduce_axes)
+    members = _align([*before, last], nests[0].axes[:-1]) if len(nests[0].axes) > 1 else None
+    if not members:
+        return None
+    row_bytes = nests[0].axes[-1].typical * expr.element_bytes(str(nests[0].buffer.dtype))
+    fewest, most = _PRODUCT_ROWS
+    band = _Band(members, cpu, needed_later, max(fewest, min(most, cpu.l2_bytes // 8 // row_bytes)))
+    return band.with_products(constants)
 
 
-def _within_row(buffer: Var, offset: Expr, rows: Sequence[Axis]) -> Expr:
-    row_size = expr.size_of(buffer) // volume(rows)
-    return analyzer_over(rows).simplify(offset - flat_index(rows) * row_size, 3)
-
-
-def _stays_in_row(nests: Sequence[Nest], rows: Sequence[Axis]) -> bool:
-    written = {nest.buffer for nest in nests}
-    row_vars = {row.var for row in rows}
+def _align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[_Member] | None:
+    if not rows:
+        return [_Member(nest, (), Axis.new("unit", 1)) for nest in nests]
+    members, written = [], {nest.buffer for nest in nests}
     for nest in nests:
-        guarded = row_vars & expr.variables(*expr.guards(*nest.expressions))
-        for access in expr.loads(*nest.expressions):
-            if access.source not in written or not rows:
+        ends = (i for i, axis in enumerate(nest.axes) if sizes.same(axis.extent, rows[-1].extent))
+        end = next((i for i in ends if sizes.same(volume(nest.axes[:i]), volume(rows[:-1]))), None)
+        if end is None:
+            return None
+        members.append(member := _Member(nest, nest.axes[:end], nest.axes[end]))
+        shared = (x for x in expr.loads(*nest.expressions) if x.source in written)
+        if any(member.within_row(access) is None for access in shared):
+            return None
+    return members
+
+
+class _Band:
+    """The rows go in equal blocks of at most `most`. The last block steps back to fit."""
+
+    def __init__(
+        self, members: Sequence[_Member], cpu: Cpu, needed_later: set[Var], most: int
+    ) -> None:
+        self._members, self._cpu, self._loops = members, cpu, Loops()
+        self._groups, self._length = volume(members[0].outer), members[0].row.extent
+        self._height = ceil_div(self._length, ceil_div(self._length, most)) if most > 1 else 1
+        self._blocks = ceil_div(self._length, most)
+        self._writes = [x.nest.buffer for x in members if x.nest.buffer in needed_later]
+        self._private = self._scratch()
+
+    def _scratch(self) -> dict[Var, Var]:
+        """A block of each buffer that stays here. One that is done with is used again."""
+        homes: dict[Var, Var] = {}
+        for position, member in enumerate(self._members):
+            buffer, later = member.nest.buffer, self._members[position:]
+            if buffer in set(self._writes):
                 continue
-            # Unguarded, an offset is in bounds in the first row and the last, so within its row.
-            offset = access.indices[0]
-            if guarded or not expr.is_positional(offset):
-                return False
-            if row_vars & expr.variables(_within_row(access.source, offset, rows)):
-                return False
-    return True
+            size, dtype = self._height * member.row_size(buffer), str(buffer.dtype)
+            read = expr.loads(*(root for x in later for root in x.nest.expressions))
+            busy = {homes[x.source] for x in read if x.source in homes}
+            spare = [x for x in homes.values() if x not in busy and str(x.dtype) == dtype]
+            spare = [x for x in spare if sizes.same(expr.size_of(x), size)]
+            homes[buffer] = spare[0] if spare else self._loops.scratch("rows", size, dtype)
+        return homes
 
+    def _top(self, block: Expr) -> Expr:
+        if sizes.same(self._blocks * self._height, self._length):
+            return block * self._height
+        last = tirx.max(expr.index(self._length - self._height), 0)
+        return tirx.min(block * self._height, last)
 
-def _phase(
-    nests: Sequence[Nest], rows: Sequence[Axis], cpu: Cpu, needed_later: set[Var], *, serial: bool
-) -> Phase:
-    loops = Loops()
-    private = {
-        nest.buffer: loops.scratch("row", volume(nest.axes), str(nest.buffer.dtype))
-        for nest in nests
-        if nest.buffer not in needed_later
-    }
+    def _block_of(self, member: _Member, group: Expr, top: Expr) -> Nest:
+        nest, row = member.nest, Axis.new("row", self._height)
+        rows = [] if row.is_single else [row]
 
-    def to_scratch(node: Expr) -> Expr | None:
-        if type(node) is ir.TensorLoad and node.source in private:
-            offset = expr.rewrite(node.indices[0], to_scratch)
-            return expr.load(private[node.source], _within_row(node.source, offset, rows))
-        return None
+        def to_scratch(node: Expr) -> Expr | None:
+            if type(node) is not ir.TensorLoad or node.source not in self._private:
+                return None
+            rest = member.within_row(node) if member.row in nest.axes else None
+            rest = expr.rewrite(node.indices[0], to_scratch) if rest is None else rest
+            start = flat_index(rows) * expr.index(member.row_size(node.source))
+            return expr.load(self._private[node.source], start + rest)
 
-    tasks = 1 if serial else volume(rows)
-    task = loops.variable("task", tasks)
-    with loops.loop("row", volume(rows) if serial else 1) as row:
-        where = positions(rows, row if serial else task)
-        for nest in nests:
-            moved = nest.map(lambda root: expr.rewrite(root, to_scratch))
-            if nest.buffer in private:
-                moved = replace(moved, buffer=private[nest.buffer], offset=flat_index(nest.axes))
-            vector.emit(loops, merge_contiguous(moved).substitute(where), cpu)
-    return loops.phase(task, tasks, *(nest.buffer for nest in nests if nest.buffer not in private))
+        moved = nest.map(lambda root: expr.rewrite(root, to_scratch))
+        if (home := to_scratch(expr.load(nest.buffer, nest.offset))) is not None:
+            moved = replace(moved, buffer=home.source, offset=home.indices[0])
+        # Merged first, since what the outer axes become isn't linear.
+        moved = moved.replace_axis(member.row, rows, top + flat_index(rows))
+        inner = merge_contiguous(moved.with_axes(moved.axes[len(member.outer) :], nest.reduce_axes))
+        return inner.substitute(positions(member.outer, group))
+
+    def phase(self, is_serial: bool) -> Phase:
+        loops, count = self._loops, self._groups * self._blocks
+        task = loops.variable("task", tasks := 1 if is_serial else count)
+        with loops.loop("block", count if is_serial else 1) as step:
+            group, block = expr.unravel(step if is_serial else task, (0, self._blocks))
+            top = loops.variable("top", self._length - self._height + 1)
+            loops.emit(tirx.Bind(top, self._top(block)))
+            for member in self._members:
+                vector.emit(loops, self._block_of(member, group, top), self._cpu)
+        return loops.phase(task, tasks, *self._writes)
+
+    def with_products(self, constants: Collection[Var]) -> Phase | None:
+        """A task packs the products' other factors, and then takes several blocks."""
+        loops, is_few = self._loops, sizes.example(self._groups) < 4
+        most = ceil_div(_ROWS_OF_A_TASK // (4 if is_few else 1), sizes.typical(self._height))
+        parts = ceil_div(self._blocks, most)
+        task = loops.variable("task", tasks := self._groups * parts)
+        group, part = expr.unravel(task, (0, parts))
+        top = loops.variable("top", self._length - self._height + 1)
+        steps: list[Nest | Phase] = []
+        for member in self._members:
+            nest = self._block_of(member, group, top)
+            found = products.match(nest, constants)
+            if found is None:
+                steps.append(nest)
+                continue
+            *packings, multiplying = product.schedule(found, self._cpu)
+            own = {top, *self._private.values(), *self._writes}
+            if any(own.intersection(tirx.analysis.undefined_vars(x.body)) for x in packings):
+                return None
+            for packing in packings:
+                loops.include(packing, as_scratch=True)
+            steps.append(multiplying)
+        first, end = (x * self._blocks // expr.index(parts) for x in (part, part + 1))
+        with loops.loop("block", end - first) as step:
+            loops.emit(tirx.Bind(top, self._top(first + step)))
+            for each in steps:
+                if isinstance(each, Phase):
+                    loops.include(each)
+                else:
+                    vector.emit(loops, each, self._cpu)
+        return loops.phase(task, tasks, *self._writes)

@@ -15,6 +15,9 @@ _SUMS_IN_FLIGHT = 10
 _MOST_ROWS = 8
 # Multiply-adds in the least task: a few microseconds.
 _TASK = 100_000
+# That share a pass over B, where a block is halved to make more tasks.
+_FEWEST_TILES = 8
+_FEWEST_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,7 @@ def even_parts(total: int, most: int) -> list[tuple[int, int]]:
     return [(larger, size + 1), (count - larger, size)]
 
 
-def choose(sizes: Sizes, cpu: Cpu) -> Tiling:
-    lanes = min(cpu.lanes(sizes.element_bytes), 1 << (sizes.n - 1).bit_length())
+def choose(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
     rows, vectors, run = register_tile(sizes, cpu, lanes)
     width = vectors * lanes
     tiles = sizes.m // run * ceil_div(run, rows)
@@ -88,8 +90,19 @@ def choose(sizes: Sizes, cpu: Cpu) -> Tiling:
         block_panels = max(1, min(128 // width, panels // 4))
         row_bytes += block_panels * width * sizes.element_bytes
     most_tiles = max(1, cpu.l2_bytes // 2 // (rows * row_bytes))
-    block_tiles = ceil_div(tiles, ceil_div(tiles, most_tiles))
-    return Tiling(lanes, vectors, rows, run, block_tiles, block_panels, block_k, True)
+    blocks = ceil_div(tiles, most_tiles)
+    while not _shares_out(sizes.batch * blocks * ceil_div(panels, block_panels)):
+        if block_panels > 1:
+            block_panels -= 1
+        elif tiles >= 2 * blocks * _FEWEST_TILES:
+            blocks *= 2
+        else:
+            break
+    return Tiling(lanes, vectors, rows, run, ceil_div(tiles, blocks), block_panels, block_k, True)
+
+
+def _shares_out(tasks: int) -> bool:
+    return tasks >= _FEWEST_TASKS * (1 + tasks % 2)
 
 
 def register_tile(sizes: Sizes, cpu: Cpu, lanes: int) -> tuple[int, int, int]:

@@ -50,7 +50,7 @@ def lanes_for(nest: Nest, cpu: Cpu) -> int:
 
 def interleaving(value: Expr) -> int:
     """How many vectors to compute at once. A polynomial's steps each wait for the last."""
-    return 2 if _size(value) > 2 * _LONG_FORMULA else 1
+    return _CHAINS if _size(value) > 1.5 * _LONG_FORMULA else 1
 
 
 def reduces_along_memory(nest: Nest, cpu: Cpu) -> bool:

@@ -76,6 +76,6 @@ def test_tiles_fit_the_registers_and_blocks_the_cache():
     for isa in hardware.INSTRUCTION_SETS.values():
         cpu = hardware.Cpu(isa)
         for m, n, k in rng.integers(1, 5000, (50, 3)).tolist():
-            tiles = tiling.choose(tiling.Sizes(1, m, n, k, 4, m, 4 * k, 1), cpu)
+            tiles = tiling.choose(tiling.Sizes(1, m, n, k, 4, m, 4 * k, 1), cpu, cpu.lanes(4))
             assert (tiles.rows + 1) * tiles.vectors + 1 <= isa.registers
             assert tiles.block_tiles * tiles.rows * tiles.block_k * 4 <= cpu.l2_bytes

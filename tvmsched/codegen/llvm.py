@@ -103,7 +103,7 @@ def words(loops: Loops, name: str, address: Expr) -> Var:
 
 
 def target_for(isa: InstructionSet) -> tvm.target.Target:
-    options = {"kind": "llvm", "mcpu": isa.llvm_cpu}
+    options = {"kind": "llvm", "mcpu": isa.llvm_cpu, "mattr": list(isa.llvm_extras)}
     if isa.machine != host_machine() or sys.platform == "linux":
         options["mtriple"] = f"{isa.machine}-linux-gnu"
     target = tvm.target.Target(options)

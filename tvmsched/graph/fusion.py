@@ -2,8 +2,8 @@
 
 A product takes the element-wise operators after it: bias, residual, activation. What is left joins
 the kernel of its only reader, which gathers a layer norm or a GELU written out in parts. A view is
-copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Operators
-on different devices are never fused.
+copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Attention's
+two products and its softmax are one kernel. Operators on different devices are never fused.
 """
 
 from __future__ import annotations
@@ -90,6 +90,10 @@ def fuse(flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) ->
     return _Fuser(flow, devices, at_once).kernels()
 
 
+def _is_of_data(operator: Operator) -> bool:
+    return operator.kind is Kind.PRODUCT and not any(x.constant for x in operator.operands)
+
+
 class _Fuser:
     def __init__(self, flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) -> None:
         self._devices, self._at_once = devices, at_once
@@ -123,6 +127,8 @@ class _Fuser:
             for kernel in homes:
                 kernel.operators.append(operator)
             self._homes[operator] = homes
+        absorbed = {part for kernel in kernels for part in self._attention(kernel)}
+        kernels = [kernel for kernel in kernels if kernel not in absorbed]
         for kernel in kernels:
             kernel.operators.sort(key=self._position.__getitem__)
             kernel.row_major = any(
@@ -130,6 +136,28 @@ class _Fuser:
                 for value in kernel.results
             )
         return sorted(kernels, key=lambda kernel: self._position[kernel.operators[-1]])
+
+    def _attention(self, last: Kernel) -> list[Kernel]:
+        """Have a product of data take in the softmax and the product before it, and name them."""
+
+        def feeder(kernel: Kernel, kind: Kind) -> Kernel | None:
+            for value in kernel.operands:
+                maker = self._makers.get(value)
+                if maker is None or value in self._outputs or not self._agrees(maker, last.anchor):
+                    continue
+                readers = {home for x in self._readers[value] for home in self._homes[x]}
+                home = self._homes[maker][0]
+                kinds = {x.kind for x in home.operators} - {Kind.VIEW, Kind.PATCHWORK, Kind.MAP}
+                if readers == {kernel} and kinds == {kind}:
+                    return home
+            return None
+
+        middle = feeder(last, Kind.REDUCTION) if _is_of_data(last.anchor) else None
+        first = middle and feeder(middle, Kind.PRODUCT)
+        if not (middle and first and _is_of_data(first.anchor)):
+            return []
+        last.operators = list(dict.fromkeys((*first.operators, *middle.operators, *last.operators)))
+        return [first, middle]
 
     def _agrees(self, operator: Operator, anchor: Operator) -> bool:
         return self._devices.get(operator) in (None, self._devices.get(anchor))
@@ -156,7 +184,9 @@ class _Fuser:
             if operator in self._joins or not self._agrees(operator, product):
                 break
             members.append(operator)
-            if not waiting and (operator.kind is Kind.MAP or result in self._outputs):
+            # Attention writes its heads where the next product reads them best.
+            may_end = operator.kind is Kind.MAP or result in self._outputs or _is_of_data(product)
+            if may_end and not waiting:
                 best = len(members)
         return members[:best]
 

@@ -6,6 +6,7 @@ transformed weights, and the sums are transformed back to a tile of the output.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,7 +21,7 @@ from schedules.cpu.winograd.choice import Convolution, match
 from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
-from schedules.nest import Axis, Nest, analyzer_over, positions, typical_volume, volume
+from schedules.nest import Axis, Nest, analyzer_over, positions, volume
 from topi_ext import sizes
 
 __all__ = ["Convolution", "match", "schedule", "takes_in"]
@@ -77,7 +78,7 @@ class _Writer:
         each = (transforms.matrices(x.outputs, x.tap.extent) for x in conv.windows)
         self.into, self.of_weights, self.out_of = zip(*each, strict=True)
 
-        count, is_free = typical_volume(self.grid), not sizes.is_fixed(self.tiles)
+        count, is_free = sizes.example(self.tiles), not sizes.is_fixed(self.tiles)
         shape = tiling.Sizes(1, count, self.output.extent, self.depth, 4, count, 0, 1)
         shape = replace(shape, free_m=is_free, free_run=is_free)
         self.rows, vectors, _ = tiling.register_tile(shape, cpu, self.lanes)
@@ -230,7 +231,7 @@ class _Writer:
         rows: int,
         columns: int,
     ) -> None:
-        (panel, point, strip), unroll = which, registers.unrolling(self.depth)
+        (panel, point, strip), unroll = which, math.gcd(self.depth, 4)
         sums = registers.Sums(loops, rows, columns, self.lanes, _FLOAT)
         with ExitStack() as stack:
             step = stack.enter_context(loops.loop("k", self.depth // unroll))

@@ -7,13 +7,14 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from tvm import ir
 from tvm.tirx import Expr, Var
 
 from schedules import expr
 from schedules.cpu.winograd.transforms import SPANS
 from schedules.expr import ceil_div
 from schedules.hardware import Cpu
-from schedules.nest import Axis, Nest, by_stride, typical_volume
+from schedules.nest import Axis, Nest, by_stride, volume
 from topi_ext import sizes
 
 # In cycles: to take a vector through the input's transform, and through the result's.
@@ -41,6 +42,7 @@ class Window:
 @dataclass(frozen=True, eq=False)
 class Convolution:
     nest: Nest
+    """With the channels as its last axis, wherever they are in memory."""
     data: Expr
     weights: Expr
     windows: Sequence[Window]
@@ -61,13 +63,18 @@ def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | Non
     factors = nest.reduction.factors if nest.reduction else None
     if not factors or len(nest.axes) < 2 or expr.dtype_of(factors[0]) != "float32":
         return None
-    *space, channels = nest.axes
-    data, weights = factors if channels.var in expr.variables(factors[1]) else factors[::-1]
-    if expr.loads(data) != [data] or not all(x.source in constants for x in expr.loads(weights)):
+    data, weights = sorted(factors, key=lambda x: all(y.source in constants for y in expr.loads(x)))
+    if type(data) is not ir.TensorLoad or any(
+        x.source not in constants for x in expr.loads(weights)
+    ):
         return None
+    space = [axis for axis in nest.axes if axis.var not in expr.variables(weights)]
+    if len(space) != len(nest.axes) - 1:
+        return None
+    (channels,) = (axis for axis in nest.axes if axis not in space)
+    nest = nest.with_axes([*space, channels], nest.reduce_axes)
     offset, summed = expr.linear(data.indices[0]), by_stride(nest.reduce_axes, data)
     is_plain = not offset.others and channels.var not in offset.strides
-    is_plain &= expr.variables(weights).isdisjoint(axis.var for axis in space)
     is_plain &= all(axis.is_fixed for axis in (channels, *summed))
     if not (is_plain and summed and expr.stride(data, summed[-1].var) == 1):
         return None
@@ -90,12 +97,13 @@ def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | Non
 
 
 def _cycles(conv: Convolution, cpu: Cpu) -> float:
+    """For the sizes of the call at hand, since a batch of one and of a hundred are far apart."""
     lanes, (*outer, channels) = cpu.lanes(4), conv.depth
-    depth, vectors = typical_volume(conv.depth), ceil_div(conv.nest.axes[-1].extent, lanes)
-    tiles = typical_volume(conv.grid())
+    depth, vectors = volume(conv.depth), ceil_div(conv.nest.axes[-1].extent, lanes)
+    tiles = sizes.example(volume(conv.grid()))
     work = tiles * depth * vectors / 2
     if conv.windows:
-        taken = typical_volume(outer) * ceil_div(channels.extent, lanes)
+        taken = volume(outer) * ceil_div(channels.extent, lanes)
         work += tiles * (taken * _INTO + vectors * _OUT_OF)
     fetch = depth * vectors * lanes * 4 / _BANDWIDTH
     return conv.points * (max(work, fetch) + 0.3 * min(work, fetch))

@@ -47,28 +47,41 @@ def test_models_cross_compile(isa, make):
     assert machines == {ELF_MACHINE[isa.machine]}
 
 
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avx512vnni", "vpdpbusd.*%zmm"), ("avx512", "vpmaddwd.*%zmm"), ("avx2", "vpmaddwd.*%ymm")],
+)
+def test_bytes_use_dot_products_and_never_spill(name, instruction):
+    a, b = placeholder((128, 384), "uint8"), placeholder((384, 1536), "int8")
+    arguments = [Argument(a), Argument(b, constant=True)]
+    _assert_in_registers(name, arguments, nn.matmul(a, b, "int32"), instruction, 10)
+
+
+def _assert_in_registers(name, arguments, out, instruction, count):
+    isa = hardware.INSTRUCTION_SETS[name]
+    cpu = hardware.Cpu(isa)
+    phase = schedules.cpu.schedule(arguments, [out], cpu, free_layout=True, exact=False).phases[-1]
+    function = llvm.Function.of(phase, isa, Formulas().slot)
+    code = llvm.build({"kernel": function.code}, isa).inspect_source("asm")
+    blocks = re.split(r"^\.LBB\w+:|^\s+(?:j\w+|b\.\w+|cbn?z)\s.*$", code, flags=re.MULTILINE)
+    inner = [block for block in blocks if len(re.findall(instruction, block)) >= count]
+    assert inner
+    assert not any(re.search(VECTOR_ON_STACK, block) for block in inner)
+
+
 def _matmul():
     a, b = placeholder((197, 768), "float32"), placeholder((768, 1000), "float32")
     return a, b, topi.nn.relu(nn.matmul(a, b))
 
 
-def _convolution():
-    x, w = te.placeholder((1, 256, 7, 7)), te.placeholder((512, 256, 3, 3))
-    return x, w, topi.nn.conv2d_nchw(x, w, 1, 1, 1)
+def _convolution(stride):
+    x, w = te.placeholder((1, 256, 14, 14)), te.placeholder((512, 256, 3, 3))
+    return x, w, topi.nn.conv2d_nchw(x, w, stride, 1, 1)
 
 
 @pytest.mark.parametrize("name", MULTIPLY_ADD)
-@pytest.mark.parametrize("define", [_matmul, _convolution])
+@pytest.mark.parametrize("define", [_matmul, lambda: _convolution(1), lambda: _convolution(2)])
 def test_inner_loops_use_full_vectors_and_never_spill(name, define):
-    isa = hardware.INSTRUCTION_SETS[name]
     x, w, out = define()
-    order = (0, 2, 3, 1) if x.ndim == 4 else None
-    arguments = [Argument(x, order), Argument(w, constant=True)]
-    phase = schedules.cpu.schedule(arguments, [out], hardware.Cpu(isa), free_layout=True).phases[-1]
-    code = llvm.build(
-        {"kernel": llvm.Function.of(phase, isa, Formulas().slot).code}, isa
-    ).inspect_source("asm")
-    blocks = re.split(r"^\.LBB\w+:|^\s+(?:j\w+|b\.\w+|cbn?z)\s.*$", code, flags=re.MULTILINE)
-    inner = [block for block in blocks if len(re.findall(MULTIPLY_ADD[name], block)) >= 16]
-    assert inner
-    assert not any(re.search(VECTOR_ON_STACK, block) for block in inner)
+    arguments = [Argument(x, (0, 2, 3, 1) if x.ndim == 4 else None), Argument(w, constant=True)]
+    _assert_in_registers(name, arguments, out, MULTIPLY_ADD[name], 32)

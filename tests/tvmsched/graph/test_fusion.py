@@ -58,7 +58,7 @@ def test_attention_has_no_kernel_that_only_moves_data():
     scores = net.Softmax(net.Div(net.MatMul(heads([0, 2, 1, 3]), heads([0, 2, 3, 1])), 2.8))
     mixed = net.Transpose(net.MatMul(scores, heads([0, 2, 1, 3])), perm=[0, 2, 1, 3])
     kernels = _kernels(net, net.MatMul(net.Reshape(mixed, [2, 11, 24]), net.weight(24, 24)))
-    assert len(kernels) == 7
+    assert len(kernels) == 5
 
 
 def test_kernels_carry_the_names_of_their_nodes():

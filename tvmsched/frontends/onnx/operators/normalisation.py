@@ -73,7 +73,7 @@ def _softmax(node: Node) -> relax.Expr:
     shape = [*node.shape()[:axis], math.prod(node.shape()[axis:])] if more else node.shape()
     x = node.reshape(x, shape) if more else x
     if node.operator == "Softmax":
-        result = op.nn.softmax(x, axis)
+        result = node.te(nn.softmax, x, axis)
     else:
         first = node.te(nn.arg_extremum, x, axis, largest=True, last=False)
         result = node.cast(op.equal(node.formula(shape, lambda *at: at[axis]), first), node.dtype())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
@@ -13,6 +15,9 @@ from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, converts
 from tvmsched.frontends.onnx.operators.windows import convolve, with_bias
 from tvmsched.graph.graph import dtype_of, shape_of
+
+# In a group of a convolution, for dot-product instructions to be of use.
+_FEWEST_CHANNELS = 4
 
 
 def _spread(node: Node, position: int, like: int, axis: int) -> relax.Expr:
@@ -89,14 +94,77 @@ def _quantise_dynamically(node: Node) -> list[relax.Expr]:
     return [_rounded(node, op.divide(node[0], scale), offset, "uint8"), scale, offset]
 
 
+def _as_bytes(
+    node: Node, position: int, zero: int, axis: int, dtype: str
+) -> tuple[relax.Expr, relax.Expr | None]:
+    """An operand moved into the range of `dtype`, and its zero point in int32 unless that is 0.
+
+    CPUs multiply unsigned bytes by signed ones. The zero points are then taken off the sums.
+    """
+    x, shift = node[position], int(np.iinfo(dtype).min - np.iinfo(node.dtype(position)).min)
+    offset = node.scalar(shift, "int32")
+    if shift:
+        x = node.cast(op.add(node.cast(x, "int32"), offset), dtype)
+    if node[zero] is not None:
+        offset = node.emit(op.add(node.cast(_spread(node, zero, position, axis), "int32"), offset))
+    known = np.zeros(1) if node[zero] is None else node.known(zero)
+    return x, None if known is not None and np.all(known.astype(int) == -shift) else offset
+
+
+def _less(node: Node, total: relax.Expr, a: relax.Expr, b: relax.Expr) -> relax.Expr:
+    return node.emit(op.subtract(*node.aligned(total, op.multiply(*node.aligned(a, b)))))
+
+
 def _integer_matmul(node: Node, a: int, b: int, zeros: tuple[int, int]) -> relax.Expr:
-    left, right = _centred(node, a, zeros[0], -2, "int16"), _centred(node, b, zeros[1], -1, "int16")
-    return node.te(nn.matmul, left, right, "int32")
+    if min(len(node.shape(a)), len(node.shape(b))) < 2:
+        operands = (
+            _centred(node, a, zeros[0], -2, "int16"),
+            _centred(node, b, zeros[1], -1, "int16"),
+        )
+        return node.te(nn.matmul, *operands, "int32")
+    left, left_zero = _as_bytes(node, a, zeros[0], -2, "uint8")
+    right, right_zero = _as_bytes(node, b, zeros[1], -1, "int8")
+    for zero, summed in ((left_zero, slice(-1, None)), (right_zero, slice(-2, -1))):
+        is_valid = zero is None or shape_of(zero)[summed] in ((), (1,))
+        node.require(is_valid, "its zero points must be for rows of A and for columns of B")
+    total = node.te(nn.matmul, left, right, "int32")
+    if left_zero is not None:
+        centred = _centred(node, b, zeros[1], -1, "int32")
+        total = _less(node, total, left_zero, op.sum(centred, [-2], keepdims=True))
+    if right_zero is not None:
+        total = _less(
+            node, total, right_zero, op.sum(node.cast(left, "int32"), [-1], keepdims=True)
+        )
+    return total
 
 
 def _integer_conv(node: Node, x: int, w: int, zeros: tuple[int, int]) -> relax.Expr:
-    data, weights = _centred(node, x, zeros[0], 1, "int16"), _centred(node, w, zeros[1], 0, "int16")
-    return convolve(node, data, weights, "int32")
+    (count, *window), groups = map(int, node.shape(w)), node.get("group", 1)
+    is_plain = all(node[i] is None or len(node.shape(i)) < 2 for i in zeros)
+    is_plain &= node[zeros[0]] is None or node.shape(zeros[0]) in ((), (1,))
+    if (window[0] < _FEWEST_CHANNELS and groups > 1) or not is_plain:
+        operands = _centred(node, x, zeros[0], 1, "int16"), _centred(node, w, zeros[1], 0, "int16")
+        return convolve(node, *operands, "int32")
+    data, data_zero = _as_bytes(node, x, zeros[0], 1, "uint8")
+    weights, weight_zero = _as_bytes(node, w, zeros[1], 0, "int8")
+    fill = None if data_zero is None else node.cast(data_zero, "uint8")
+    total = convolve(node, data, weights, "int32", fill)
+
+    def by_channel(values: relax.Expr) -> relax.Expr:
+        return node.reshape(values, [math.prod(shape_of(values)), *[1] * len(window[1:])])
+
+    if data_zero is not None:
+        sums = op.sum(_centred(node, w, zeros[1], 0, "int32"), list(range(1, len(window) + 1)))
+        total = _less(node, total, data_zero, by_channel(node.emit(sums)))
+    if weight_zero is not None:
+        ones = node.formula([groups, *window], lambda *_: tirx.const(1, "int8"))
+        sums = node.formula(
+            shape_of(total),
+            lambda of, n, c, *at: of(n, c // (count // groups), *at),
+            convolve(node, data, ones, "int32", fill),
+        )
+        total = _less(node, total, by_channel(weight_zero), sums)
+    return total
 
 
 def _requantised(node: Node, sums: relax.Expr, a: relax.Expr, b: relax.Expr) -> relax.Expr:

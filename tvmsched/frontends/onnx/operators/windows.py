@@ -73,15 +73,21 @@ def with_bias(node: Node, result: relax.Expr, bias: relax.Expr | None) -> relax.
 
 
 def convolve(
-    node: Node, x: relax.Expr, weights: relax.Expr, dtype: str | None = None
+    node: Node,
+    x: relax.Expr,
+    weights: relax.Expr,
+    dtype: str | None = None,
+    fill: relax.Expr | None = None,
 ) -> relax.Expr:
+    """`fill` is a scalar to pad with, in place of zero."""
     groups, shape = node.get("group", 1), tuple(map(int, shape_of(weights)))
     windows = _windows(node, _kernel(node, shape, shape[1] * groups))
     if len(windows) > 3:
         raise node.unsupported("more than three spatial axes")
     margins = [(window.before, window.after) for window in windows]
-    if not all(sizes.is_fixed(*pair) for pair in margins):
-        x = node.te(transform.pad, x, [(0, 0), (0, 0), *margins], node.scalar(0, dtype_of(x)))
+    if fill is not None or not all(sizes.is_fixed(*pair) for pair in margins):
+        fill = node.scalar(0, dtype_of(x)) if fill is None else fill
+        x = node.te(transform.pad, x, [(0, 0), (0, 0), *margins], fill)
         margins = [(0, 0)] * len(margins)
     result = getattr(op.nn, f"conv{len(windows)}d")(
         x,
