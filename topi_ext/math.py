@@ -7,6 +7,7 @@ reason these expressions must never reach TVM's simplifier: it cancels `(x + c) 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -61,6 +62,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 # Minimax fits of relative error, lowest power first.
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.001381456)
+_LOG = (-0.5, 0.3333391, -0.25001338, 0.19963063, -0.16577584, 0.1491477, -0.14267494, 0.08700435)
 _ERF = (
     (1.1283791, 0.18966785, 0.05266822, 0.0037383912, 0.00028506338, 2.0664672e-06),
     (1.0, 0.5014216, 0.11381939, 0.014914367, 0.0011573874, 3.827002e-05),
@@ -72,7 +74,7 @@ _TANH = (
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444e-4  # n * high is exact
-_BIAS = 127
+_BIAS, _ROOT_HALF_BITS = 127, 0x3F3504F3
 
 
 def _reduced(x: Expr, bias: int, scale: Callable[[Expr, Expr], Expr]) -> Expr:
@@ -115,6 +117,39 @@ def exp(x: Expr) -> Expr:
 def normal_exp(x: Expr) -> Expr:
     """`exp` in fewer steps, for `x` up to 89. Under 1e-38 it gives 0, and over 2e38 infinity."""
     return _reduced(Max(_float(-88.0), x), _BIAS, lambda value, n: _times(value, n << _int(23)))
+
+
+def log(x: Expr) -> Expr:
+    """In float32, as n * ln(2) + log(1 + f), with 1 + f within a factor of sqrt(2) of 1."""
+
+    def near_one(f: Expr, n: Expr) -> Expr:
+        small = Add(Mul(Mul(f, f), _polynomial(f, _LOG)), Mul(n, _float(_LN2_LOW)))
+        return Add(Mul(n, _float(_LN2_HIGH)), Add(small, f))
+
+    def from_bits(bits: Expr, scaled_by: Expr) -> Expr:
+        f = tirx.reinterpret("float32", (bits & _int((1 << 23) - 1)) + _int(_ROOT_HALF_BITS))
+        n = Sub((bits >> _int(23)).astype("float32"), scaled_by)
+        return shared(Sub(f, _float(1.0)), lambda f: shared(n, lambda n: near_one(f, n)))
+
+    def anywhere(x: Expr) -> Expr:
+        is_tiny = tirx.LT(x, _float(2.0**-126))
+        normal = tirx.abs(Select(is_tiny, Mul(x, _float(2.0**24)), x))
+        bits = Sub(tirx.reinterpret("int32", normal), _int(_ROOT_HALF_BITS))
+        value = shared(bits, lambda bits: from_bits(bits, Select(is_tiny, _float(24), _float(0))))
+        edge = Select(tirx.EQ(x, _float(0.0)), _float(-math.inf), _float(math.nan))
+        return Select(tirx.GT(x, _float(0.0)), Select(tirx.LT(x, _float(math.inf)), value, x), edge)
+
+    return shared(x, anywhere)
+
+
+def log1p(x: Expr) -> Expr:
+    """What rounding adds to 1 + x is taken off its logarithm."""
+
+    def corrected(x: Expr, u: Expr) -> Expr:
+        excess = Div(Sub(Sub(u, _float(1.0)), x), u)
+        return Sub(log(u), Select(tirx.LT(tirx.abs(x), _float(1.0)), excess, _float(0.0)))
+
+    return shared(x, lambda x: shared(Add(x, _float(1.0)), lambda u: corrected(x, u)))
 
 
 def _saturating(x: Expr, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Expr:

@@ -15,6 +15,8 @@ from topi_ext import math
 _POLYNOMIALS = {
     "tirx.exp": math.exp,
     "tirx.erf": math.erf,
+    "tirx.log": math.log,
+    "tirx.log1p": math.log1p,
     "tirx.tanh": math.tanh,
     "tirx.sigmoid": math.sigmoid,
 }

@@ -7,14 +7,14 @@ lies, an element at a time, so a convolution needs no im2col and a transpose cos
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from schedules import expr
-from schedules.cpu import dots, generic, intrinsics, registers, tiling, vector
+from schedules.cpu import dots, generic, registers, tiling, vector
 from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
@@ -178,18 +178,6 @@ class _Multiply:
     def _row(self, run: Expr, row: Expr) -> dict[Var, Index]:
         return self.where | positions(self.runs, run) | positions(self.in_run, row)
 
-    def _rows(self, run: Expr, top: Expr, rows: int) -> Callable[[Expr], dict[Var, Index]]:
-        """Where each row of a tile is. LLVM would divide by a free size again at every step."""
-        if is_fixed(volume(self.in_run[1:])):
-            return lambda i: self._row(run, top + i)
-        loops = self.loops
-        kept = {var: loops.local("place", rows, expr.INDEX) for var in positions(self.in_run, top)}
-        with loops.unrolled("row", rows) as i:
-            for var, place in positions(self.in_run, top + i).items():
-                hidden = intrinsics.fenced(tirx.reinterpret("float64", expr.index(place)))
-                loops.store(kept[var], i, tirx.reinterpret(expr.INDEX, hidden))
-        return lambda i: self._row(run, top + i) | {x: expr.load(kept[x], i) for x in kept}
-
     def _staged(self, tile: Index, row: Index, column: Index) -> Expr:
         return (tile * self.tiles.rows + row) * self.pitch + column
 
@@ -202,12 +190,11 @@ class _Multiply:
     def _tile(self, k_block: Expr, tile: Expr, panel: Expr, rows: int, columns: int) -> None:
         loops, left = self.loops, panel * self.tiles.width
         run, top = (loops.let("top", each) for each in self._span(tile)[:2])
-        row = self._rows(run, top, rows)
         sums = registers.Sums(loops, rows, columns, self.tiles.lanes, self.dtype)
 
         def step(where: dict[Var, Index], k: Expr) -> None:
             def a(i: Index) -> Expr:
-                return expr.substitute(self.product.a, where | row(i))
+                return expr.substitute(self.product.a, where | self._row(run, top + i))
 
             def b(j: Index) -> Expr:
                 return expr.load(self.packed, self._panel_start(panel, k) + j)
@@ -221,7 +208,7 @@ class _Multiply:
             step(where, k)
         if self.staging is None:
             for i, j, total in sums.cells(columns):
-                self._store(row(i), left + j, total)
+                self._store(self._row(run, top + i), left + j, total)
             return
         if self.k_blocks > 1:
             with loops.when(k_block > 0):

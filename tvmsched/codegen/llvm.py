@@ -14,6 +14,7 @@ from tvm import ir, tirx
 from tvm.tirx import Expr, Stmt, Var
 
 from schedules import expr
+from schedules.cpu.intrinsics import fenced
 from schedules.hardware import InstructionSet, host_machine
 from schedules.loops import SIZES, Loops, Phase, on_stack, with_sizes
 from topi_ext.sizes import Extent
@@ -118,7 +119,21 @@ def build(functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> tvm.ru
     )
     for step in _PASSES:
         module = step()(module)
+    module = tvm.IRModule(
+        {name: f.with_body(_hide_divisions(f.body)) for name, f in module.functions.items()}
+    )
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def _hide_divisions(body: Stmt) -> Stmt:
+    """LLVM works out an address again at each use in a loop, if it sees a free divisor in it."""
+
+    def hidden(node: Expr) -> Expr:
+        if expr.dtype_of(node) != expr.INDEX or type(node.b) is tirx.IntImm:
+            return node
+        return tirx.reinterpret(expr.INDEX, fenced(tirx.reinterpret("float64", node)))
+
+    return tvm_ffi.structural_map(body, [(tirx.Div, hidden), (tirx.Mod, hidden)])
 
 
 def cached_object(key: str, functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> bytes:

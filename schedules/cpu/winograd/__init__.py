@@ -91,7 +91,8 @@ class _Writer:
         wanted = _TILES_FOR_L3 if weights <= 8 * cpu.l2_bytes else _TILES_FOR_MEMORY
         self.is_fused = count >= wanted * _FEWEST_TASKS or self.panels == 1
         if not self.is_fused:
-            wanted = min(_TILES_FOR_MEMORY, max(count * self.panels // _FEWEST_TASKS, 1))
+            least = _TILES_FOR_L3 if is_free else 1
+            wanted = min(_TILES_FOR_MEMORY, max(count * self.panels // _FEWEST_TASKS, least))
         elif weights <= cpu.l2_bytes // 2:
             wanted //= 2
         self.most = ceil_div(wanted, self.rows)
@@ -183,7 +184,8 @@ class _Writer:
             number = strip * height + tirx.min(strip, expr.index(taller)) + row
             tests = [row < height + (strip < taller).astype(expr.INDEX)]
         else:
-            number = tirx.min(slot, expr.index(self.tiles - 1))
+            # TVM can't divide twice by free sizes unless it knows the sign.
+            number = tirx.max(tirx.min(slot, expr.index(self.tiles - 1)), 0)
             tests = [] if repeats else [slot < expr.index(self.tiles)]
         steps = {window.axis.var: window.outputs for window in self.conv.windows}
         with loops.only_if(tests):
