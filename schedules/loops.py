@@ -32,6 +32,8 @@ class Phase:
     """Buffers that each thread has its own copy of."""
     on_gpu: bool = False
     """Then `body` is a kernel, which binds its own threads, and its blocks are the tasks."""
+    follows: Var | None = None
+    """Is 1 if the thread has just run the task before, and its scratch is as that left it."""
 
     @property
     def buffers(self) -> list[Var]:

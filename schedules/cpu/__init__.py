@@ -8,7 +8,7 @@ from tvm import te
 from tvm.tirx import Var
 
 from schedules import expr, tensors
-from schedules.cpu import generic, opaque, product, rows, winograd
+from schedules.cpu import generic, opaque, product, rolling, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
@@ -58,6 +58,12 @@ def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]
         is_private = conv and nests[start].buffer not in needed_from(start + 2)
         if conv and is_private and winograd.takes_in(conv, nests[start]):
             return winograd.schedule(conv, cpu, nests[start]), start + 2
+        is_window = (
+            products[start] and not fast[start] and products[start + 1 : start + 2] == [None]
+        )
+        for stop in range(min(start + 3, len(nests)), start + 1, -1) if is_window else ():
+            if made := rolling.schedule(nests[start:stop], cpu, needed_from(stop), constants):
+                return made, stop
         ends = [i + 1 for i in range(start + 1, len(nests)) if products[i] and products[start]]
         for stop in ends[:1] if constants.isdisjoint(x.buffer for x in nests[start:]) else ():
             needed = needed_from(stop)

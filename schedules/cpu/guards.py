@@ -63,6 +63,16 @@ def decide(loops: Loops, nest: Nest, versions: int = _MOST_VERSIONS) -> Iterator
     yield nest
 
 
+def never_negative(condition: Expr) -> list[Expr]:
+    """Indices that are at least zero wherever the condition holds."""
+    found = []
+    for term in filter(expr.is_positional, _conjuncts(condition)):
+        if isinstance(term, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+            gap = term.b - term.a if isinstance(term, tirx.LT | tirx.LE) else term.a - term.b
+            found.append(gap - int(isinstance(term, tirx.LT | tirx.GT)))
+    return found
+
+
 def _conjuncts(condition: Expr) -> list[Expr]:
     if type(condition) is tirx.And:
         return _conjuncts(condition.a) + _conjuncts(condition.b)

@@ -5,7 +5,7 @@ That is what softmax and layer norm want, and with a product at each end it is a
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
@@ -40,7 +40,7 @@ _ROWS_OF_A_TASK = 256
 
 
 @dataclass(frozen=True)
-class _Member:
+class Member:
     """A nest whose rows are numbered by `outer` and then `row`."""
 
     nest: Nest
@@ -70,6 +70,27 @@ class _Member:
         analyzer = analyzer_over((*self.nest.axes, *self.nest.reduce_axes))
         return rest if analyzer.is_within(rest, expr.index(size)) else None
 
+    def block(self, group: Expr, top: Expr, height: Extent, private: Mapping[Var, Var]) -> Nest:
+        """Some rows of it. `private` maps buffers to scratch that holds only those rows."""
+        nest, row = self.nest, Axis.new("row", height)
+        rows = [] if row.is_single else [row]
+
+        def to_scratch(node: Expr) -> Expr | None:
+            if type(node) is not ir.TensorLoad or node.source not in private:
+                return None
+            rest = self.within_row(node) if self.row in nest.axes else None
+            rest = expr.rewrite(node.indices[0], to_scratch) if rest is None else rest
+            start = flat_index(rows) * expr.index(self.row_size(node.source))
+            return expr.load(private[node.source], start + rest)
+
+        moved = nest.map(lambda root: expr.rewrite(root, to_scratch))
+        if (home := to_scratch(expr.load(nest.buffer, nest.offset))) is not None:
+            moved = replace(moved, buffer=home.source, offset=home.indices[0])
+        # Merged first, since what the outer axes become isn't linear.
+        moved = moved.replace_axis(self.row, rows, top + flat_index(rows))
+        inner = merge_contiguous(moved.with_axes(moved.axes[len(self.outer) :], nest.reduce_axes))
+        return inner.substitute(positions(self.outer, group))
+
 
 def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase | None:
     """One phase for all of `nests`, or None unless they share leading axes and keep within them."""
@@ -83,7 +104,7 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
         are_short = is_free and each < generic.SERIAL_BELOW
         if not (is_small or are_short) and sure_volume(rows) < _FEWEST_ROWS:
             break
-        if members := _align(nests, rows):
+        if members := align(nests, rows):
             most = max(1, min(_SHORT_ROWS, generic.SERIAL_BELOW // max(each, 1)))
             return _Band(members, cpu, needed_later, most).phase(is_small)
     return None
@@ -100,7 +121,7 @@ def between_products(
         return None
     axes = sorted(last.axes, key=lambda axis: -(expr.stride(main, axis.var) or 0))
     last = last.with_axes(axes, last.reduce_axes)
-    members = _align([*before, last], nests[0].axes[:-1]) if len(nests[0].axes) > 1 else None
+    members = align([*before, last], nests[0].axes[:-1]) if len(nests[0].axes) > 1 else None
     if not members:
         return None
     row_bytes = nests[0].axes[-1].typical * expr.element_bytes(str(nests[0].buffer.dtype))
@@ -109,16 +130,16 @@ def between_products(
     return band.with_products(constants)
 
 
-def _align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[_Member] | None:
+def align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[Member] | None:
     if not rows:
-        return [_Member(nest, (), Axis.new("unit", 1)) for nest in nests]
+        return [Member(nest, (), Axis.new("unit", 1)) for nest in nests]
     members, written = [], {nest.buffer for nest in nests}
     for nest in nests:
         ends = (i for i, axis in enumerate(nest.axes) if sizes.same(axis.extent, rows[-1].extent))
         end = next((i for i in ends if sizes.same(volume(nest.axes[:i]), volume(rows[:-1]))), None)
         if end is None:
             return None
-        members.append(member := _Member(nest, nest.axes[:end], nest.axes[end]))
+        members.append(member := Member(nest, nest.axes[:end], nest.axes[end]))
         shared = (x for x in expr.loads(*nest.expressions) if x.source in written)
         if any(member.within_row(access) is None for access in shared):
             return None
@@ -129,7 +150,7 @@ class _Band:
     """The rows go in equal blocks of at most `most`. The last block steps back to fit."""
 
     def __init__(
-        self, members: Sequence[_Member], cpu: Cpu, needed_later: set[Var], most: int
+        self, members: Sequence[Member], cpu: Cpu, needed_later: set[Var], most: int
     ) -> None:
         self._members, self._cpu, self._loops = members, cpu, Loops()
         self._groups, self._length = volume(members[0].outer), members[0].row.extent
@@ -159,26 +180,6 @@ class _Band:
         last = tirx.max(expr.index(self._length - self._height), 0)
         return tirx.min(block * self._height, last)
 
-    def _block_of(self, member: _Member, group: Expr, top: Expr) -> Nest:
-        nest, row = member.nest, Axis.new("row", self._height)
-        rows = [] if row.is_single else [row]
-
-        def to_scratch(node: Expr) -> Expr | None:
-            if type(node) is not ir.TensorLoad or node.source not in self._private:
-                return None
-            rest = member.within_row(node) if member.row in nest.axes else None
-            rest = expr.rewrite(node.indices[0], to_scratch) if rest is None else rest
-            start = flat_index(rows) * expr.index(member.row_size(node.source))
-            return expr.load(self._private[node.source], start + rest)
-
-        moved = nest.map(lambda root: expr.rewrite(root, to_scratch))
-        if (home := to_scratch(expr.load(nest.buffer, nest.offset))) is not None:
-            moved = replace(moved, buffer=home.source, offset=home.indices[0])
-        # Merged first, since what the outer axes become isn't linear.
-        moved = moved.replace_axis(member.row, rows, top + flat_index(rows))
-        inner = merge_contiguous(moved.with_axes(moved.axes[len(member.outer) :], nest.reduce_axes))
-        return inner.substitute(positions(member.outer, group))
-
     def phase(self, is_serial: bool) -> Phase:
         loops, count = self._loops, self._groups * self._blocks
         task = loops.variable("task", tasks := 1 if is_serial else count)
@@ -187,7 +188,7 @@ class _Band:
             top = loops.variable("top", self._length - self._height + 1)
             loops.emit(tirx.Bind(top, self._top(block)))
             for member in self._members:
-                vector.emit(loops, self._block_of(member, group, top), self._cpu)
+                vector.emit(loops, member.block(group, top, self._height, self._private), self._cpu)
         return loops.phase(task, tasks, *self._writes)
 
     def with_products(self, constants: Collection[Var]) -> Phase | None:
@@ -200,7 +201,7 @@ class _Band:
         top = loops.variable("top", self._length - self._height + 1)
         steps: list[Nest | Phase] = []
         for member in self._members:
-            nest = self._block_of(member, group, top)
+            nest = member.block(group, top, self._height, self._private)
             found = products.match(nest, constants)
             if found is None:
                 steps.append(nest)

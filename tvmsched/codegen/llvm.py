@@ -42,8 +42,9 @@ def byte_size(buffer: Var) -> Extent:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A phase as `f(bases, arguments, scratch, begin, end)`, which runs tasks `begin..end`.
+    """A phase as `f(bases, arguments, scratch, begin, end, last)`, which runs tasks `begin..end`.
 
+    `last` is where the thread's previous call in this launch ended, or -1.
     The first three are addresses. `arguments` has two words for each of `buffers`: an index into
     `bases`, and an offset from that base. No alignment is assumed beyond an element's.
     """
@@ -58,8 +59,8 @@ class Function:
 
     @staticmethod
     def of(phase: Phase, isa: InstructionSet, slots: Slots) -> Function:
-        parameters = list(map(expr.index_var, ("bases", "arguments", "scratch", "begin", "end")))
-        bases_at, arguments_at, scratch_at, begin, end = parameters
+        parameters = list(map(expr.index_var, "bases arguments scratch begin end last".split()))
+        bases_at, arguments_at, scratch_at, begin, end, last = parameters
         head, loops = Loops(), Loops()
         bases, arguments = words(head, "bases", bases_at), words(head, "arguments", arguments_at)
         buffers = phase.buffers
@@ -88,6 +89,9 @@ class Function:
             # The bounds tell TVM that dividing the task needs no care for signs.
             task = tirx.max(tirx.min(begin + step, expr.index(phase.tasks) - 1), expr.index(0))
             loops.emit(tirx.Bind(phase.task, task))
+            if phase.follows is not None:
+                follows = tirx.Or(step > 0, tirx.EQ(begin, last))
+                loops.emit(tirx.Bind(phase.follows, follows.astype(expr.INDEX)))
             loops.emit(tvm_ffi.structural_map(phase.body, (tirx.AllocBuffer, planned)))
         head.emit(with_sizes(loops.finish(), slots))
         code = tirx.PrimFunc(parameters, head.finish())

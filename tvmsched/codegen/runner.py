@@ -81,7 +81,7 @@ class _Runner(Loops):
         with self.when(tirx.EQ(load(spins, 0) % _SPINS_PER_YIELD, index(0))):
             self.emit(tirx.call_extern("int32", "sched_yield"))
 
-    def run_tasks(self, thread: Index, begin: Index, end: Index) -> None:
+    def run_tasks(self, thread: Index, begin: Index, end: Index, last: Index = -1) -> None:
         """Call the current launch's function, by TVM's packed convention."""
         function, bases, arguments, scratch, stride = (
             load(self.team, word)
@@ -93,7 +93,7 @@ class _Runner(Loops):
                 team.SCRATCH_STRIDE,
             )
         )
-        values = (bases, arguments, scratch + stride * thread, begin, end)
+        values = (bases, arguments, scratch + stride * thread, begin, end, last)
         packed = self.local("packed", 2 * len(values) + 2, "int64")
         for i, value in enumerate((*values, 0)):
             self.store(packed, 2 * i, index(native.INT if i < len(values) else 0))
@@ -112,7 +112,9 @@ class _Runner(Loops):
     def drain(self, thread: Index, threads: Expr) -> None:
         """Run the thread's own share from the front, then the others' from the back."""
         done = self.counter("done")
-        share = self.local("share", 1, "int64")
+        share, last = (self.local(name, 1, "int64") for name in ("share", "last"))
+        # The launch can't end until `done` is reported, so all that is run here belongs to one.
+        self.store(last, 0, index(-1))
         with self.loop("turn", threads) as turn:
             word = self.let("word", _share(tirx.truncmod(turn + thread, threads)))
             self.store(share, 0, self.atomic("get", word))
@@ -124,7 +126,8 @@ class _Runner(Loops):
                 rest = tirx.Select(is_own, seen + (count << index(32)), seen - count)
                 with self.when(self.atomic("swap", word, seen, rest) > 0):
                     first = self.let("first", tirx.Select(is_own, begin, end - count))
-                    self.run_tasks(thread, first, first + count)
+                    self.run_tasks(thread, first, first + count, load(last, 0))
+                    self.store(last, 0, first + count)
                     self.store(done, 0, load(done, 0) + count)
                 self.store(share, 0, self.atomic("get", word))
         with self.when(load(done, 0) > 0):

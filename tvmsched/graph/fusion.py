@@ -2,8 +2,8 @@
 
 A product takes the element-wise operators after it: bias, residual, activation. What is left joins
 the kernel of its only reader, which gathers a layer norm or a GELU written out in parts. A view is
-copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Attention's
-two products and its softmax are one kernel. Operators on different devices are never fused.
+copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Some runs of
+kernels are then joined, as `chains` says. Operators on different devices are never fused.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from tvm import te
 
 from schedules import tensors
 from topi_ext import sizes, transform
+from tvmsched.graph import chains
 from tvmsched.graph.operators import Dataflow, Kind, Operator, Value
 from tvmsched.runtime.plan import Origin, Work
 
@@ -90,10 +91,6 @@ def fuse(flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) ->
     return _Fuser(flow, devices, at_once).kernels()
 
 
-def _is_of_data(operator: Operator) -> bool:
-    return operator.kind is Kind.PRODUCT and not any(x.constant for x in operator.operands)
-
-
 class _Fuser:
     def __init__(self, flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) -> None:
         self._devices, self._at_once = devices, at_once
@@ -127,37 +124,39 @@ class _Fuser:
             for kernel in homes:
                 kernel.operators.append(operator)
             self._homes[operator] = homes
-        absorbed = {part for kernel in kernels for part in self._attention(kernel)}
-        kernels = [kernel for kernel in kernels if kernel not in absorbed]
         for kernel in kernels:
             kernel.operators.sort(key=self._position.__getitem__)
+        kernels.sort(key=lambda kernel: self._position[kernel.operators[-1]])
+        kernels = self._chained(kernels)
+        for kernel in kernels:
             kernel.row_major = any(
                 value in self._outputs or any(x.kind is Kind.OPAQUE for x in self._readers[value])
                 for value in kernel.results
             )
-        return sorted(kernels, key=lambda kernel: self._position[kernel.operators[-1]])
+        return kernels
 
-    def _attention(self, last: Kernel) -> list[Kernel]:
-        """Have a product of data take in the softmax and the product before it, and name them."""
+    def _chained(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        """Join the kernels of each run that the CPU can take a few rows at a time."""
+        absorbed: set[Kernel] = set()
+        joined: set[Kernel] = set()
+        for first in kernels:
+            run = [first]
+            while len(run) < 3 and (reader := self._only_reader(run[-1])):
+                run.append(reader)
+            run = run[: chains.length([kernel.operators for kernel in run])]
+            if len(run) > 1 and joined.isdisjoint(run):
+                joined.update(run)
+                absorbed.update(run[:-1])
+                members = {operator for kernel in run for operator in kernel.operators}
+                run[-1].operators = sorted(members, key=self._position.__getitem__)
+        return [kernel for kernel in kernels if kernel not in absorbed]
 
-        def feeder(kernel: Kernel, kind: Kind) -> Kernel | None:
-            for value in kernel.operands:
-                maker = self._makers.get(value)
-                if maker is None or value in self._outputs or not self._agrees(maker, last.anchor):
-                    continue
-                readers = {home for x in self._readers[value] for home in self._homes[x]}
-                home = self._homes[maker][0]
-                kinds = {x.kind for x in home.operators} - {Kind.VIEW, Kind.PATCHWORK, Kind.MAP}
-                if readers == {kernel} and kinds == {kind}:
-                    return home
+    def _only_reader(self, kernel: Kernel) -> Kernel | None:
+        if not self._outputs.isdisjoint(kernel.results) or kernel.results[0].constant:
             return None
-
-        middle = feeder(last, Kind.REDUCTION) if _is_of_data(last.anchor) else None
-        first = middle and feeder(middle, Kind.PRODUCT)
-        if not (middle and first and _is_of_data(first.anchor)):
-            return []
-        last.operators = list(dict.fromkeys((*first.operators, *middle.operators, *last.operators)))
-        return [first, middle]
+        readers = (x for value in kernel.results for x in self._readers[value])
+        home, *others = {home for x in readers for home in self._homes[x]}
+        return home if self._agrees(kernel.anchor, home.anchor) and not others else None
 
     def _agrees(self, operator: Operator, anchor: Operator) -> bool:
         return self._devices.get(operator) in (None, self._devices.get(anchor))
@@ -185,7 +184,9 @@ class _Fuser:
                 break
             members.append(operator)
             # Attention writes its heads where the next product reads them best.
-            may_end = operator.kind is Kind.MAP or result in self._outputs or _is_of_data(product)
+            may_end = (
+                operator.kind is Kind.MAP or result in self._outputs or chains.is_of_data(product)
+            )
             if may_end and not waiting:
                 best = len(members)
         return members[:best]

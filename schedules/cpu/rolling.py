@@ -1,0 +1,162 @@
+"""Runs a product, a window over its result and a product after that, a line of the image at a time.
+
+This is an inverted residual block, or a convolution and its pooling. A thread keeps only the few
+lines that the window covers, in a ring, so the widest tensors never leave its cache. A task is one
+line, and starts by filling the ring unless it follows on from the line before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tvm import ir, tirx
+from tvm.tirx import Expr, Var
+
+from schedules import expr, products
+from schedules.cpu import generic, guards, product, rows, vector
+from schedules.hardware import Cpu
+from schedules.loops import Loops, Phase
+from schedules.nest import Nest, flat_index, merge_contiguous, positions, volume
+from schedules.packing import repack
+from topi_ext import sizes
+
+# Shorter lines make poor register tiles.
+_SHORTEST_LINE = 12
+# With fewer, the threads spend too long filling their rings.
+_FEWEST_LINES = 24
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Line `y` of its result reads `span` lines of the product's, from `y * stride - before`."""
+
+    access: Expr
+    line: Expr
+    within: Expr
+    stride: int
+    before: int
+    span: int
+
+
+def schedule(
+    nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var], constants: Collection[Var]
+) -> list[Phase] | None:
+    """For two nests or three, with their channels last. The phases that pack weights come first."""
+    first, middle, *after = nests
+    are_images = all(len(x.axes) == len(first.axes) >= 3 for x in nests)
+    if not (are_images and all(axis.is_fixed for x in nests for axis in x.axes[-3:])):
+        return None
+    if not needed_later.isdisjoint(x.buffer for x in nests[:-1]) or not _pays(
+        nests, cpu, constants
+    ):
+        return None
+    window, members = _window(first, middle), rows.align(nests[1:], middle.axes[:-2])
+    later = expr.loads(middle.value, *(root for x in after for root in x.expressions))
+    if window is None or members is None or any(x.source.same_as(first.buffer) for x in later):
+        return None
+
+    loops, (*images, height) = Loops(), middle.axes[:-2]
+    line_size, dtype = volume(first.axes[-2:]), str(first.buffer.dtype)
+    # A value that a guard throws away may be loaded from just outside the ring.
+    ring = loops.scratch("ring", (window.span + 2) * line_size, dtype)
+    task, follows = loops.variable("task", tasks := volume(middle.axes[:-2])), expr.index_var("on")
+    image, y = loops.variable("image", volume(images)), loops.variable("y", height.extent)
+    line = loops.variable("line", first.axes[-3].extent)
+
+    def in_ring(number: Expr, within: Expr) -> Expr:
+        return ((number + window.before) % window.span + 1) * line_size + within
+
+    def to_ring(node: Expr) -> Expr | None:
+        is_window = type(node) is ir.TensorLoad and node.source.same_as(first.buffer)
+        return expr.load(ring, in_ring(window.line, window.within)) if is_window else None
+
+    moved = replace(first, buffer=ring, offset=in_ring(line, flat_index(first.axes[-2:])))
+    where = positions(first.axes[:-3], image) | {first.axes[-3].var: line}
+    private = {
+        x.buffer: loops.scratch("line", volume(x.axes[-2:]), str(x.buffer.dtype))
+        for x in nests[1:-1]
+    }
+    members[0] = replace(members[0], nest=middle.map(lambda root: expr.rewrite(root, to_ring)))
+    windowed, *last = (x.block(image, y, 1, private) for x in members)
+    windowed, packings = repack(windowed, constants)
+    phases = [phase for nest in packings for phase in generic.schedule(nest, cpu)]
+    multiplying = []
+    for nest in (merge_contiguous(moved.substitute(where)), *last):
+        found = products.match(nest, constants)
+        if found is None or not all(x.source in constants for x in expr.loads(found.b)):
+            return None
+        *before, own = product.schedule(found, cpu)
+        if len(before) > 1 or not expr.variables(found.b).isdisjoint((image, y, line)):
+            return None
+        phases, multiplying = phases + before, [*multiplying, own]
+
+    for var, value in zip((image, y), expr.unravel(task, (0, height.extent)), strict=True):
+        loops.emit(tirx.Bind(var, value))
+    top = y * window.stride - window.before
+    kept = tirx.Select(tirx.And(follows > 0, y > 0), max(window.span - window.stride, 0), 0)
+    start = loops.let("start", tirx.max(top + kept.astype(expr.INDEX), 0))
+    with loops.loop("step", tirx.min(top + window.span, first.axes[-3].extent) - start) as step:
+        loops.emit(tirx.Bind(line, start + step))
+        loops.include(multiplying[0])
+    vector.emit(loops, windowed, cpu)
+    for phase in multiplying[1:]:
+        loops.include(phase)
+    return [*phases, replace(loops.phase(task, tasks, nests[-1].buffer), follows=follows)]
+
+
+def _pays(nests: Sequence[Nest], cpu: Cpu, constants: Collection[Var]) -> bool:
+    """Whether the first result would leave the cache, and the weights stay in it."""
+    read = {x.source for nest in nests for x in expr.loads(*nest.sources) if x.source in constants}
+    weights, result = (
+        sum(sizes.example(expr.size_of(x)) * expr.element_bytes(str(x.dtype)) for x in buffers)
+        for buffers in (read, [nests[0].buffer])
+    )
+    lines, width = sizes.example(volume(nests[0].axes[:-2])), nests[0].axes[-2].extent
+    return (
+        lines >= _FEWEST_LINES and width >= _SHORTEST_LINE and weights <= cpu.l2_bytes < 2 * result
+    )
+
+
+def _window(first: Nest, middle: Nest) -> _Window | None:
+    reads = [x for x in expr.loads(*middle.sources) if x.source.same_as(first.buffer)]
+    if len(reads) != 1 or not all(axis.is_fixed for axis in middle.reduce_axes):
+        return None
+    offset, line_size = expr.linear(reads[0].indices[0]), volume(first.axes[-2:])
+    if offset.others or not sizes.is_fixed(offset.constant, *offset.strides.values()):
+        return None
+    # Both must number their images alike.
+    start = expr.linear(flat_index(middle.axes[:-3]) * volume(first.axes[-3:])).strides
+    if any(offset.strides.pop(var, 0) != step for var, step in start.items()):
+        return None
+    y, taps = middle.axes[-3], middle.reduce_axes
+    down = {x: offset.strides.pop(x.var) for x in (y, *taps) if offset.stride(x.var) >= line_size}
+    if y not in down or any(step % line_size for step in down.values()):
+        return None
+    before, rest = divmod(-offset.constant, line_size)
+    line = sum(axis.var * (step // line_size) for axis, step in down.items()) - before
+    within = sum((var * step for var, step in offset.strides.items()), expr.index(-rest))
+    span = 1 + sum((x.extent - 1) * step // line_size for x, step in down.items() if x is not y)
+    window = _Window(reads[0], line, within, down[y] // line_size, before, span)
+    return window if before >= 0 and _stays_in_lines(window, first, middle) else None
+
+
+def _stays_in_lines(window: _Window, first: Nest, middle: Nest) -> bool:
+    """Whether, where its guard holds, it never runs off a line or an image into the next."""
+    known = [expr.index(0)]
+    for parts in filter(None, map(expr.branches, expr.walk(*middle.sources))):
+        if any(x.same_as(window.access) for x in expr.loads(parts[1])):
+            known += guards.never_negative(parts[0])
+    reach = {x.var: x.extent - 1 for x in (*middle.axes, *middle.reduce_axes) if x.is_fixed}
+
+    def is_positive(value: Expr) -> bool:
+        terms = expr.linear(value)
+        steps = {var: step for var, step in terms.strides.items() if step}
+        if terms.others or not steps.keys() <= reach.keys():
+            return False
+        return terms.constant + sum(min(step, 0) * reach[var] for var, step in steps.items()) >= 0
+
+    lines, width, channels = (axis.extent for axis in first.axes[-3:])
+    claims = [(window.line, 1), (lines - 1 - window.line, 1)]
+    claims += [(window.within, channels), (width * channels - 1 - window.within, channels)]
+    return all(any(is_positive(claim - x * unit) for x in known) for claim, unit in claims)
