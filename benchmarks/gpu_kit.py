@@ -20,6 +20,7 @@ import numpy as np
 import onnxruntime
 
 import tvmsched as ts
+from benchmarks import exports
 from benchmarks.models import FOLDER, MODELS
 from schedules import hardware
 from tvmsched.cli import arrays
@@ -63,7 +64,8 @@ def main() -> None:
     if not nvcc.is_available():
         parser.error("nvcc is not on the PATH")
     known = MODELS.get(options.model)
-    path, feed = (known.path(FOLDER), known.feed()) if known else (options.model, {})
+    path = exports.path_of(options.model, FOLDER, known.write) if known else options.model
+    feed = known.feed() if known else {}
     # The other machine's CPU packs the weights, and may be older than this one.
     isa = next(x.name for x in hardware.host_instruction_sets() if x.vector_bytes < 64)
     os.environ["TVMSCHED_CPU_ISA"] = isa

@@ -39,53 +39,74 @@ def schedule(
 
 
 def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]:
-    nests = [lower_maths(nest) for nest in _products_last(program.nests)]
-    merged = [merge_contiguous(nest) for nest in nests]
-    products = [match(nest, program.constants) for nest in merged]
+    chooser, start = _Chooser(program, cpu, exact), 0
+    ways = chooser.padded_winograd, chooser.by_lines, chooser.attention, chooser.by_rows
+    while start < len(program.nests):
+        found = next(filter(None, (way(start) for way in ways)), None)
+        made, start = found or (chooser.alone(start), start + 1)
+        yield from made
 
-    # A nest that reads only constants keeps a phase of its own, which then runs only once.
-    constants = program.unchanging()
-    alone = [bool(p) or nest.buffer in constants for nest, p in zip(nests, products, strict=True)]
-    fast = [None if exact else winograd.match(nest, constants, cpu) for nest in nests]
 
-    def needed_from(position: int) -> set[Var]:
-        read = {x.source for nest in nests[position:] for x in expr.loads(*nest.expressions)}
-        return read | {at.buffer for at in program.outputs}
+_Run = tuple[list[Phase], int] | None
+"""The phases for several nests, and where those end."""
 
-    def together(start: int) -> tuple[list[Phase], int] | None:
-        """Phases for several nests from `start`, and where those end."""
-        conv = fast[start + 1] if fast[start + 1 :] else None
-        is_private = conv and nests[start].buffer not in needed_from(start + 2)
-        if conv and is_private and winograd.takes_in(conv, nests[start]):
-            return winograd.schedule(conv, cpu, nests[start]), start + 2
-        is_window = (
-            products[start] and not fast[start] and products[start + 1 : start + 2] == [None]
-        )
-        for stop in range(min(start + 3, len(nests)), start + 1, -1) if is_window else ():
-            if made := rolling.schedule(nests[start:stop], cpu, needed_from(stop), constants):
+
+class _Chooser:
+    def __init__(self, program: Program, cpu: Cpu, exact: bool) -> None:
+        self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs}
+        self._nests = nests = [lower_maths(nest) for nest in _products_last(program.nests)]
+        self._merged = [merge_contiguous(nest) for nest in nests]
+        self._products = [match(nest, program.constants) for nest in self._merged]
+        self._constants = program.unchanging()
+        self._winograd = [None if exact else winograd.match(x, self._constants, cpu) for x in nests]
+
+    def _needed_from(self, position: int) -> set[Var]:
+        later = (root for nest in self._nests[position:] for root in nest.expressions)
+        return self._outputs | {access.source for access in expr.loads(*later)}
+
+    def _is_constant(self, position: int) -> bool:
+        """Such a nest keeps a phase of its own, which then runs only once."""
+        return self._nests[position].buffer in self._constants
+
+    def padded_winograd(self, start: int) -> _Run:
+        padding, conv = self._nests[start], [*self._winograd, None][start + 1]
+        is_private = conv and padding.buffer not in self._needed_from(start + 2)
+        if conv and is_private and winograd.takes_in(conv, padding):
+            return winograd.schedule(conv, self._cpu, padding), start + 2
+        return None
+
+    def by_lines(self, start: int) -> _Run:
+        is_direct = self._products[start] and not self._winograd[start]
+        if not is_direct or self._products[start + 1 : start + 2] != [None]:
+            return None
+        for stop in range(min(start + 3, len(self._nests)), start + 1, -1):
+            nests, needed = self._nests[start:stop], self._needed_from(stop)
+            if made := rolling.schedule(nests, self._cpu, needed, self._constants):
                 return made, stop
-        ends = [i + 1 for i in range(start + 1, len(nests)) if products[i] and products[start]]
-        for stop in ends[:1] if constants.isdisjoint(x.buffer for x in nests[start:]) else ():
-            needed = needed_from(stop)
-            if phase := rows.between_products(nests[start:stop], cpu, needed, constants):
-                return [phase], stop
-        limit = next((i for i in range(start, len(nests)) if alone[i]), len(nests))
+        return None
+
+    def attention(self, start: int) -> _Run:
+        stop = next((i + 1 for i in range(start + 1, len(self._nests)) if self._products[i]), 0)
+        if not (self._products[start] and stop) or any(map(self._is_constant, range(start, stop))):
+            return None
+        nests, needed = self._nests[start:stop], self._needed_from(stop)
+        phase = rows.between_products(nests, self._cpu, needed, self._constants)
+        return ([phase], stop) if phase else None
+
+    def by_rows(self, start: int) -> _Run:
+        rest = range(start, len(self._nests))
+        limit = next((i for i in rest if self._products[i] or self._is_constant(i)), rest.stop)
         for stop in range(limit, start + 1, -1):
-            if phase := rows.schedule(nests[start:stop], cpu, needed_from(stop)):
+            if phase := rows.schedule(self._nests[start:stop], self._cpu, self._needed_from(stop)):
                 return [phase], stop
         return None
 
-    def single(position: int) -> list[Phase]:
-        if conv := fast[position]:
-            return winograd.schedule(conv, cpu, None)
-        if found := products[position]:
-            return product.schedule(found, cpu)
-        return generic.schedule(merged[position], cpu, constants)
-
-    start = 0
-    while start < len(nests):
-        made, start = together(start) or (single(start), start + 1)
-        yield from made
+    def alone(self, position: int) -> list[Phase]:
+        if conv := self._winograd[position]:
+            return winograd.schedule(conv, self._cpu, None)
+        if found := self._products[position]:
+            return product.schedule(found, self._cpu)
+        return generic.schedule(self._merged[position], self._cpu, self._constants)
 
 
 def _products_last(nests: Sequence[Nest]) -> list[Nest]:

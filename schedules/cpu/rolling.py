@@ -45,7 +45,8 @@ def schedule(
     """For two nests or three, with their channels last. The phases that pack weights come first."""
     first, middle, *after = nests
     are_images = all(len(x.axes) == len(first.axes) >= 3 for x in nests)
-    if not (are_images and all(axis.is_fixed for x in nests for axis in x.axes[-3:])):
+    is_fixed = are_images and all(axis.is_fixed for x in nests for axis in x.axes[-3:])
+    if not is_fixed or not all(x.reduction for x in nests):
         return None
     if not needed_later.isdisjoint(x.buffer for x in nests[:-1]) or not _pays(
         nests, cpu, constants
@@ -81,7 +82,7 @@ def schedule(
     windowed, *last = (x.block(image, y, 1, private) for x in members)
     windowed, packings = repack(windowed, constants)
     phases = [phase for nest in packings for phase in generic.schedule(nest, cpu)]
-    multiplying = []
+    multiplying: list[Phase] = []
     for nest in (merge_contiguous(moved.substitute(where)), *last):
         found = products.match(nest, constants)
         if found is None or not all(x.source in constants for x in expr.loads(found.b)):

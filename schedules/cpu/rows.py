@@ -47,7 +47,8 @@ class Member:
     outer: Sequence[Axis]
     row: Axis
 
-    def row_size(self, buffer: Var) -> Extent | None:
+    def row_size(self, buffer: Var) -> Extent:
+        """None unless the buffer divides into the rows."""
         return sizes.exact_quotient(expr.size_of(buffer), volume((*self.outer, self.row)))
 
     def within_row(self, access: Expr) -> Expr | None:

@@ -35,8 +35,8 @@ def updated(request: Request, nodes: Sequence[Origin], **given: Any) -> Request:
         request = replace(request, fallback=None if chosen is None else _name(chosen))
     if "memory" in given:
         request = replace(request, budgets=_budgets(given["memory"]))
-    for flag in given.keys() & {"measure", "exact"}:
-        request = replace(request, **{flag: bool(given[flag])})
+    flags: Any = {name: bool(given[name]) for name in given.keys() & {"measure", "exact"}}
+    request = replace(request, **flags)
     if "costs" in given:
         request = replace(request, costs=costs.read(given["costs"]))
     usable = {HOST, request.fallback, *(request.devices or ()), *(x for _, x in request.pins)}
