@@ -17,7 +17,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import dlight
 
 from benchmarks.models import Feed
-from schedules import expr
+from topi_ext import expr
 from tvmsched.runtime.devices import opencl
 
 _TARGET = tvm.target.Target({"kind": "opencl", "max_num_threads": 256}, host="llvm")

@@ -11,8 +11,9 @@ import onnxruntime
 from tvm import tirx
 
 from benchmarks.models import Feed
-from schedules import expr, hardware
+from schedules import hardware
 from schedules.loops import Loops
+from topi_ext import expr
 from tvmsched.codegen import llvm, runner
 from tvmsched.runtime import memory
 from tvmsched.runtime.launcher import Code, Launcher

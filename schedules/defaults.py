@@ -10,7 +10,7 @@ from tvm.tirx import ForKind, Var
 
 import schedules.cpu
 import schedules.gpu
-from schedules import expr, target, tensors
+from schedules import target
 from schedules.hardware import Gpu
 from schedules.loops import Loops, Phase, map_expressions
 from schedules.lowered import Lowered, Parameters
@@ -18,6 +18,7 @@ from schedules.program import Argument
 from schedules.stages import emit
 from schedules.stages.schedule import Schedule, as_tensors
 from schedules.stages.stage import Stage
+from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
 # Elements in a task of a one-dimensional loop.

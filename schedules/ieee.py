@@ -8,9 +8,8 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.tirx import Expr
 
-from schedules import expr
 from schedules.nest import Nest
-from topi_ext import math
+from topi_ext import expr, math
 
 Native = Callable[[Expr], Expr | None]
 """A target's own form for an operation on floats, if it has one."""

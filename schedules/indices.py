@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from tvm import ir, sym, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
-from topi_ext import sizes
+from topi_ext import expr, sizes
 from topi_ext.sizes import Extent
 
 _Bounds = tuple[Extent, Extent] | None

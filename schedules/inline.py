@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from tvm import te, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr, tensors
 from schedules.nest import Axis, Reduction, analyzer_over, is_plain_addition
 from schedules.translate import Translator, Values, exact_identity
-from topi_ext import sizes
+from topi_ext import expr, sizes, tensors
 from topi_ext.transform import shape_of
 
 

@@ -10,8 +10,8 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Stmt
 
-from schedules import expr
 from schedules.lowered import Lowered
+from topi_ext import expr
 from tvmsched.errors import ScheduleError
 
 UNITS = {

@@ -11,8 +11,8 @@ import tvm_ffi
 from tvm import ir, te, tirx
 from tvm.tirx import Expr, Stmt, Var
 
-from schedules import expr, tensors
 from schedules.loops import Loops
+from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
 HAND_WRITTEN = "extern_scope"

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
-from schedules.expr import Index
 from schedules.indices import Analyzer
-from topi_ext import sizes
+from topi_ext import expr, sizes
+from topi_ext.expr import Index
 from topi_ext.sizes import Extent
 
 

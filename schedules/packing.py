@@ -7,8 +7,8 @@ from collections.abc import Collection
 from tvm import ir
 from tvm.tirx import Expr, Var
 
-from schedules import expr
 from schedules.nest import Nest, flat_index, volume
+from topi_ext import expr
 
 
 def repack(nest: Nest, constants: Collection[Var]) -> tuple[Nest, list[Nest]]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from schedules import expr
 from schedules.nest import Axis, Nest, flat_index, volume
+from topi_ext import expr
 
 
 def in_parts(nest: Nest, count: int) -> list[Nest]:

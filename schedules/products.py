@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tvm.tirx import Expr, Var
 
-from schedules import expr
 from schedules.nest import Axis, Nest, by_stride, contiguous_runs, typical_volume
+from topi_ext import expr
 
 
 @dataclass(frozen=True, eq=False)

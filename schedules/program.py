@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from tvm import te
 from tvm.tirx import Var
 
-from schedules import expr, tensors
 from schedules.inline import Inliner, Memory
 from schedules.loops import Phase
 from schedules.nest import Axis, Nest, split_at_divisions
+from schedules.storage import plan_storage
+from topi_ext import expr, tensors
 from topi_ext.sizes import Extent
 from topi_ext.transform import shape_of
 
@@ -78,7 +79,7 @@ def to_nests(
     while True:
         memory = dict(given)
         nests: list[Nest] = []
-        storage = tensors.plan_storage(outputs, forced)
+        storage = plan_storage(outputs, forced)
         for tensor in storage.stored:
             name = tensors.key(tensor)
             if tensors.is_empty(tensor):

@@ -11,8 +11,8 @@ import tvm_ffi
 from tvm import ir, te, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr, tensors
 from schedules.indices import Analyzer
+from topi_ext import expr, tensors
 
 Values = Mapping[Var, Expr]
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from tvm import te
 from tvm.tirx import Var
 
-from schedules import expr, tensors
 from schedules.cpu import generic, opaque, product, rolling, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
@@ -15,6 +14,7 @@ from schedules.loops import Phase
 from schedules.nest import Nest, merge_contiguous
 from schedules.products import match
 from schedules.program import Argument, Program, Scheduled, allocate, to_nests
+from topi_ext import expr, tensors
 
 
 def schedule(

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
-from schedules import expr
 from schedules.cpu.registers import Sums
 from schedules.hardware import Cpu
 from schedules.nest import Axis, Nest, along, positions, volume
 from schedules.products import Product
+from topi_ext import expr
 from topi_ext.sizes import is_fixed
 
 # By the number of lanes.

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 
 from tvm.tirx import Var
 
-from schedules import expr
 from schedules.cpu import vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, Nest, positions, sure_volume, typical_volume, volume
 from schedules.packing import repack
 from schedules.partial import in_parts
+from topi_ext import expr
 
 # In units of `vector.cost`. Less work than this is done before another thread could join in.
 SERIAL_BELOW = 40_000

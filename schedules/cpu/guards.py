@@ -9,10 +9,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx import Expr
 
-from schedules import expr
 from schedules.loops import Loops
 from schedules.nest import Axis, Nest
-from topi_ext import sizes
+from topi_ext import expr, sizes
 
 _MOST_SEGMENTS = 64
 _MOST_VERSIONS = 8
@@ -49,7 +48,7 @@ def decide(loops: Loops, nest: Nest, versions: int = _MOST_VERSIONS) -> Iterator
     inner |= expr.bound(*nest.expressions)
     inner |= set(nest.reduction.results if nest.reduction else ())
     for guard in expr.guards(*nest.expressions) if versions > 1 else ():
-        terms = _conjuncts(guard)
+        terms = expr.conjuncts(guard)
         varying = [term for term in terms if inner & expr.variables(term)]
         known = [term for term in terms if not inner & expr.variables(term)]
         if known:
@@ -61,22 +60,6 @@ def decide(loops: Loops, nest: Nest, versions: int = _MOST_VERSIONS) -> Iterator
                 yield from decide(loops, _replace(nest, guard, tirx.const(False)), versions // 2)
             return
     yield nest
-
-
-def never_negative(condition: Expr) -> list[Expr]:
-    """Indices that are at least zero wherever the condition holds."""
-    found = []
-    for term in filter(expr.is_positional, _conjuncts(condition)):
-        if isinstance(term, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
-            gap = term.b - term.a if isinstance(term, tirx.LT | tirx.LE) else term.a - term.b
-            found.append(gap - int(isinstance(term, tirx.LT | tirx.GT)))
-    return found
-
-
-def _conjuncts(condition: Expr) -> list[Expr]:
-    if type(condition) is tirx.And:
-        return _conjuncts(condition.a) + _conjuncts(condition.b)
-    return [condition]
 
 
 def _replace(nest: Nest, old: Expr, new: Expr) -> Nest:

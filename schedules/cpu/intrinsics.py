@@ -7,9 +7,9 @@ import functools
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
-from schedules import expr, ieee
+from schedules import ieee
 from schedules.nest import Nest
-from topi_ext import math
+from topi_ext import expr, math
 
 # TVM would call libm on each lane for these.
 _POLYNOMIALS = {

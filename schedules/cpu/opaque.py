@@ -12,14 +12,13 @@ import tvm_ffi
 from tvm import te, tirx
 from tvm.tirx import ForKind, Stmt
 
-from schedules import expr, tensors
 from schedules.cpu import intrinsics
 from schedules.inline import Memory
 from schedules.loops import Loops, Phase, map_expressions, with_kind
 from schedules.program import Argument
 from schedules.stages.emit import lower
 from schedules.stages.schedule import Schedule
-from topi_ext import sizes
+from topi_ext import expr, sizes, tensors
 
 
 def schedule(

@@ -13,13 +13,13 @@ from contextlib import ExitStack
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
 from schedules.cpu import dots, generic, registers, tiling, vector
-from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, along, contiguous_runs, positions, typical_volume, volume
 from schedules.products import Product
+from topi_ext import expr
+from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
 
 

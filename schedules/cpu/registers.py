@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 from tvm.tirx import Expr, ForKind, Var
 
-from schedules import expr
-from schedules.expr import Index, ceil_div
 from schedules.loops import Loops
+from topi_ext import expr
+from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, same, typical
 
 CACHE_LINE = 64

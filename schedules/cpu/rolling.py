@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr, products
-from schedules.cpu import generic, guards, product, rows, vector
+from schedules import products
+from schedules.cpu import generic, product, rows, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Nest, flat_index, merge_contiguous, positions, volume
 from schedules.packing import repack
-from topi_ext import sizes
+from topi_ext import expr, sizes
 
 # Shorter lines make poor register tiles.
 _SHORTEST_LINE = 12
@@ -147,7 +147,7 @@ def _stays_in_lines(window: _Window, first: Nest, middle: Nest) -> bool:
     known = [expr.index(0)]
     for parts in filter(None, map(expr.branches, expr.walk(*middle.sources))):
         if any(x.same_as(window.access) for x in expr.loads(parts[1])):
-            known += guards.never_negative(parts[0])
+            known += expr.never_negative(parts[0])
     reach = {x.var: x.extent - 1 for x in (*middle.axes, *middle.reduce_axes) if x.is_fixed}
 
     def is_positive(value: Expr) -> bool:

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr, products
+from schedules import products
 from schedules.cpu import generic, product, vector
-from schedules.expr import ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import (
@@ -27,7 +26,8 @@ from schedules.nest import (
     typical_volume,
     volume,
 )
-from topi_ext import sizes
+from topi_ext import expr, sizes
+from topi_ext.expr import ceil_div
 from topi_ext.sizes import Extent
 
 _FEWEST_ROWS = 4

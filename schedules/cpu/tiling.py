@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from schedules.expr import ceil_div
 from schedules.hardware import Cpu
+from topi_ext.expr import ceil_div
 
 # Two multiply-add units with a latency of four cycles need eight independent sums, and a couple
 # more to ride out late loads.

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from tvm import ir, tirx
 from tvm.tirx import Expr, ForKind, Var
 
-from schedules import expr
 from schedules.cpu import guards
-from schedules.expr import Index
 from schedules.hardware import Cpu
 from schedules.loops import Loops
 from schedules.nest import Axis, Nest, Reduction, typical_volume
-from topi_ext import sizes
+from topi_ext import expr, sizes
+from topi_ext.expr import Index
 from topi_ext.sizes import Extent
 
 # Independent accumulators, to hide the latency of a vector addition.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from tvm.tirx import Expr
 
-from schedules import expr
 from schedules.loops import Loops
 from schedules.nest import Reduction
+from topi_ext import expr
 
 Threads = Sequence[tuple[Expr, int]]
 """The index and the extent of some thread axes."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
-from schedules import expr
-from topi_ext import math
+from topi_ext import expr, math
 
 # For these TVM picks CUDA's rough versions, names that OpenCL lacks, or approximations of its own.
 _FUNCTIONS = {

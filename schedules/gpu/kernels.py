@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr, ieee, products
-from schedules.expr import Index, ceil_div
+from schedules import ieee, products
 from schedules.gpu.combine import combine_across_threads
 from schedules.gpu.intrinsics import rounded
 from schedules.hardware import Gpu
@@ -17,6 +16,8 @@ from schedules.loops import Loops, Phase
 from schedules.nest import Axis, Nest, merge_contiguous, positions, typical_volume, volume
 from schedules.packing import repack
 from schedules.partial import in_parts
+from topi_ext import expr
+from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, is_fixed, typical
 
 # Fewer outputs than this don't fill a GPU with a thread each.

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from tvm import ir, sym, te, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr, tensors
 from schedules.indices import Analyzer
 from schedules.lowered import Parameters
 from schedules.stages.schedule import Schedule
 from schedules.stages.stage import BLOCKS, THREADS, Split, Stage, is_reducing
 from schedules.translate import Translator, Values
+from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
 Load = Callable[[te.Tensor, list[Expr]], Expr]

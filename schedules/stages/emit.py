@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm import te, tirx
 from tvm.tirx import Expr, ForKind, Var
 
-from schedules import expr, ieee, tensors
+from schedules import ieee
 from schedules.gpu.combine import combine_across_threads
 from schedules.loops import Loops
 from schedules.lowered import Lowered, Parameters, product
@@ -19,6 +19,7 @@ from schedules.stages.bounds import Loop, Placed
 from schedules.stages.schedule import Schedule, as_tensors
 from schedules.stages.stage import BLOCKS, THREADS
 from schedules.translate import exact_identity
+from topi_ext import expr, tensors
 
 _KINDS = {"unroll": ForKind.UNROLLED, "parallel": ForKind.PARALLEL}
 _CALLS = {"vectorize": "vectorize", "unroll": "unroll", "vthread": "bind"}

@@ -8,10 +8,10 @@ import tvm_ffi
 from tvm import te, tirx
 from tvm.tirx import Stmt, Var
 
-from schedules import expr, tensors
 from schedules.loops import Loops
 from schedules.lowered import HAND_WRITTEN, Parameters
 from schedules.stages.schedule import as_tensors
+from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
 

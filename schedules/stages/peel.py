@@ -9,8 +9,8 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.tirx import Expr, Stmt, Var
 
-from schedules import expr
 from schedules.loops import has_barrier, map_expressions
+from topi_ext import expr
 
 _MOST_PIECES = 16
 

@@ -9,8 +9,8 @@ from tvm import ir, te, tirx
 from tvm.te import _ffi_api
 from tvm.tirx import Expr, IterVar, Var
 
-from schedules import expr, tensors
 from schedules.stages.stage import SCOPES, Fuse, Split, Stage, is_reducing
+from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import ir, te, tirx
 from tvm.tirx import Expr, IterVar, Var
 
-from schedules import expr
+from topi_ext import expr
 from tvmsched.errors import ScheduleError
 
 THREADS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")

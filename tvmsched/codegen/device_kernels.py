@@ -11,12 +11,11 @@ from tvm import ir, tirx
 from tvm.tirx import Stmt, Var
 from tvm.tirx.build import codegen_build
 
-from schedules import expr
 from schedules import target as targets
 from schedules.hardware import InstructionSet
 from schedules.loops import Phase, with_sizes
 from schedules.lowered import Lowered, Parameter
-from topi_ext import sizes
+from topi_ext import expr, sizes
 from tvmsched.codegen import cache, gpu, llvm, operators
 from tvmsched.codegen.entries import describe
 from tvmsched.runtime.devices import nvcc

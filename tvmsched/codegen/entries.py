@@ -7,8 +7,8 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
 from schedules.lowered import Lowered, product
+from topi_ext import expr
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import sizes
 from tvmsched.runtime.library import Entry, Parameter

@@ -7,11 +7,12 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Expr, ForKind, Stmt, Var
 
-from schedules import expr, limits
+from schedules import limits
 from schedules.gpu import intrinsics
 from schedules.loops import Loops, find, has_barrier, map_expressions, with_kind
 from schedules.lowered import HAND_WRITTEN, Lowered
 from schedules.target import Target
+from topi_ext import expr
 from tvmsched.codegen.narrow import narrow
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices

@@ -13,10 +13,10 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Expr, Stmt, Var
 
-from schedules import expr
 from schedules.cpu.intrinsics import fenced
 from schedules.hardware import InstructionSet, host_machine
 from schedules.loops import SIZES, Loops, Phase, on_stack, with_sizes
+from topi_ext import expr
 from topi_ext.sizes import Extent
 from tvmsched.codegen import cache
 from tvmsched.runtime import memory

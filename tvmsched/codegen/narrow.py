@@ -11,8 +11,9 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.tirx import Expr, Stmt, Var
 
-from schedules import expr, limits
+from schedules import limits
 from schedules.loops import find, map_expressions
+from topi_ext import expr
 
 
 def narrow(kernel: Stmt) -> Stmt:

@@ -13,12 +13,13 @@ from tvm import tirx
 from tvm.tirx import Stmt
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
-from schedules import expr, limits
+from schedules import limits
 from schedules import target as targets
 from schedules.cpu import intrinsics
 from schedules.loops import map_expressions, on_stack
 from schedules.lowered import Lowered, product
 from schedules.target import Target
+from topi_ext import expr
 from tvmsched.codegen import gpu, llvm
 from tvmsched.codegen.entries import describe
 from tvmsched.errors import ScheduleError

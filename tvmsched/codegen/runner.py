@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
-from schedules.expr import Index, index, load
 from schedules.hardware import InstructionSet
 from schedules.loops import Loops
+from topi_ext import expr
+from topi_ext.expr import Index, index, load
 from tvmsched.codegen import cache, llvm
 from tvmsched.runtime import launcher, native, team
 

@@ -15,8 +15,7 @@ from dataclasses import dataclass
 
 from tvm import te
 
-from schedules import tensors
-from topi_ext import sizes, transform
+from topi_ext import sizes, tensors, transform
 from tvmsched.graph import chains
 from tvmsched.graph.operators import Dataflow, Kind, Operator, Value
 from tvmsched.runtime.plan import Origin, Work

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax, te, tirx
 
-from schedules import expr, tensors
-from topi_ext import sizes, transform
+from topi_ext import expr, sizes, tensors, transform
 from tvmsched.errors import UnsupportedError, reason
 from tvmsched.graph.graph import Define, Graph, defer_te, dtype_of, placeholder, shape_of
 from tvmsched.runtime.plan import Origin

@@ -14,15 +14,14 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules import expr
 from schedules.cpu import registers, tiling
 from schedules.cpu.winograd import transforms
 from schedules.cpu.winograd.choice import Convolution, match
-from schedules.expr import Index, ceil_div
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, Nest, analyzer_over, positions, volume
-from topi_ext import sizes
+from topi_ext import expr, sizes
+from topi_ext.expr import Index, ceil_div
 
 __all__ = ["Convolution", "match", "schedule", "takes_in"]
 

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from tvm import ir
 from tvm.tirx import Expr, Var
 
-from schedules import expr
 from schedules.cpu.winograd.transforms import SPANS
-from schedules.expr import ceil_div
 from schedules.hardware import Cpu
 from schedules.nest import Axis, Nest, by_stride, volume
-from topi_ext import sizes
+from topi_ext import expr, sizes
+from topi_ext.expr import ceil_div
 
 # In cycles: to take a vector through the input's transform, and through the result's.
 _INTO, _OUT_OF = 3.5, 3.0

@@ -12,9 +12,9 @@ from numpy.polynomial.polynomial import polyfromroots
 from tvm import tirx
 from tvm.tirx import Expr
 
-from schedules import expr
-from schedules.expr import Index
 from schedules.loops import Loops
+from topi_ext import expr
+from topi_ext.expr import Index
 
 # By the size of a tile of the input. These err half as much as the usual 1 and 2, and keep the
 # matrices of the data exact in float32.

@@ -1,4 +1,4 @@
-"""The graph of a tensor expression, and which of its tensors get memory of their own."""
+"""Says which tensors of a tensor expression get memory of their own."""
 
 from __future__ import annotations
 
@@ -10,106 +10,21 @@ from dataclasses import dataclass, field
 from tvm import ir, te, tirx
 from tvm.tirx import Expr
 
-from schedules import expr
-from topi_ext import sizes
+from topi_ext import expr, sizes
+from topi_ext.tensors import (
+    Key,
+    body_of,
+    extents,
+    is_read,
+    is_reduction,
+    is_view,
+    key,
+    producers_first,
+)
 from topi_ext.transform import shape_of
-
-Key = tuple[te.tensor.Operation, int]
 
 # A tensor read in more ways than this is stored, however cheap: inlining would multiply code.
 _MOST_COPIES = 4
-
-
-def key(tensor: te.Tensor) -> Key:
-    """A dictionary key. Tensors of rank 0 refuse to be compared."""
-    return tensor.op, tensor.value_index
-
-
-def body_of(tensor: te.Tensor) -> Expr:
-    return tensor.op.body[tensor.value_index]
-
-
-def is_empty(tensor: te.Tensor) -> bool:
-    return any(sizes.same(extent, 0) for extent in shape_of(tensor))
-
-
-def extents(axes: Iterable[tirx.IterVar]) -> tuple[sizes.Extent, ...]:
-    return sizes.of_shape(axis.dom.extent for axis in axes)
-
-
-def _typical_volume(axes: Iterable[tirx.IterVar]) -> int:
-    return math.prod(map(sizes.typical, extents(axes)))
-
-
-def is_read(node: Expr) -> bool:
-    return expr.is_call(node, "te.tensor_load")
-
-
-def is_reduction(tensor: te.Tensor) -> bool:
-    return isinstance(tensor.op, te.ComputeOp) and type(body_of(tensor)) is tirx.Reduce
-
-
-def producers_first(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
-    """Every tensor that `outputs` depend on, each after its inputs."""
-    order: dict[Key, te.Tensor] = {}
-    stack = [(tensor, False) for tensor in reversed(outputs)]
-    while stack:
-        tensor, inputs_done = stack.pop()
-        if inputs_done:
-            order.setdefault(key(tensor), tensor)
-        elif key(tensor) not in order:
-            stack.append((tensor, True))
-            stack.extend((each, False) for each in reversed(inputs_of(tensor.op)))
-    return list(order.values())
-
-
-def is_pure(outputs: Sequence[te.Tensor]) -> bool:
-    """Whether everything is a formula of its indices, with no hand-written loops."""
-    return all(
-        isinstance(tensor.op, te.PlaceholderOp | te.ComputeOp)
-        and not (is_reduction(tensor) and body_of(tensor).init)
-        for tensor in producers_first(outputs)
-    )
-
-
-def is_static(outputs: Sequence[te.Tensor]) -> bool:
-    """Whether the size of every tensor and of every reduction is a constant."""
-    return all(
-        expr.constant(size) is not None
-        for tensor in producers_first(outputs)
-        for size in (*tensor.shape, *(x.dom.extent for x in getattr(tensor.op, "reduce_axis", ())))
-    )
-
-
-def free_sizes(outputs: Sequence[te.Tensor]) -> list[tirx.Var]:
-    return sizes.variables(*(part for x in producers_first(outputs) for part in (x.op, x.shape)))
-
-
-def formulas(op: te.tensor.Operation) -> list[Expr]:
-    """All that a compute op evaluates: its bodies, and the bounds of its reduction."""
-    return [*op.body, *(x for axis in op.reduce_axis for x in (axis.dom.min, axis.dom.extent))]
-
-
-def inputs_of(op: te.tensor.Operation) -> list[te.Tensor]:
-    """Unlike TVM's `input_tensors`, this includes those that only bound a reduction."""
-    given = list(op.input_tensors)
-    if isinstance(op, te.ComputeOp):
-        bounds = formulas(op)[len(op.body) :]
-        given += [node.args[0] for node in expr.walk(*bounds) if is_read(node)]
-    return given
-
-
-def is_view(tensor: te.Tensor) -> bool:
-    """Whether it only moves data: a reshape, slice, pad, concatenation or constant."""
-
-    def moves(node: Expr) -> bool:
-        if parts := expr.branches(node):
-            return not any(map(is_read, expr.walk(parts[0]))) and all(map(moves, parts[1:]))
-        if is_read(node):
-            return not any(map(is_read, expr.walk(*node.args[1:])))
-        return isinstance(node, tirx.IntImm | tirx.FloatImm)
-
-    return moves(body_of(tensor))
 
 
 @dataclass
@@ -210,3 +125,7 @@ def _pass_on(tensor: te.Tensor, demands: dict[Key, _Demand], storage: Storage) -
         for axis, position in enumerate(read.args[1:]) if is_reread else ():
             if (steps_by := expr.linear(position).strides.keys()) and steps_by <= summed:
                 storage.summed_axis.setdefault(key(source), axis)
+
+
+def _typical_volume(axes: Iterable[tirx.IterVar]) -> int:
+    return math.prod(map(sizes.typical, extents(axes)))

@@ -267,5 +267,21 @@ def conjunction(terms: Sequence[Expr]) -> Expr:
     return functools.reduce(tirx.And, terms) if terms else tirx.const(True)
 
 
+def never_negative(condition: Expr) -> list[Expr]:
+    """Indices that are at least zero wherever the condition holds."""
+    found = []
+    for term in filter(is_positional, conjuncts(condition)):
+        if isinstance(term, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+            gap = term.b - term.a if isinstance(term, tirx.LT | tirx.LE) else term.a - term.b
+            found.append(gap - int(isinstance(term, tirx.LT | tirx.GT)))
+    return found
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if type(condition) is tirx.And:
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [condition]
+
+
 def ceil_div(a: Extent, b: Extent) -> Extent:
     return (a + b - 1) // b
