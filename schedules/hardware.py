@@ -76,6 +76,12 @@ def encode(target: Cpu | Gpu) -> dict[str, Any]:
     return vars(target) | ({"isa": target.isa.name} if isinstance(target, Cpu) else {})
 
 
+def summary(target: Cpu | Gpu) -> str:
+    if isinstance(target, Cpu):
+        return f"{target.isa.name}, L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB"
+    return f"{target.kind}, {target.units} units of {target.threads} threads"
+
+
 def decode(fields: dict[str, Any]) -> Cpu | Gpu:
     if "isa" in fields:
         return replace(Cpu(**fields), isa=INSTRUCTION_SETS[fields["isa"]])

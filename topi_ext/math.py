@@ -41,6 +41,17 @@ def native_extremum(pick: type[Max] | type[Min], a: Expr, b: Expr) -> Expr:
     return shared(a, lambda a: Select(isnan(a), a, pick(a, b)))
 
 
+def expm1(x: Expr) -> Expr:
+    """Near 0, the error of the exponential cancels in the ratio."""
+    one = tirx.const(1, str(x.ty.dtype))
+
+    def exact(x: Expr, u: Expr) -> Expr:
+        near = Select(tirx.EQ(u, one), x, (u - one) * (x / tirx.log(u)))
+        return Select(tirx.abs(x) < one, near, u - one)
+
+    return shared(x, lambda x: shared(tirx.exp(x), lambda u: exact(x, u)))
+
+
 def _float(value: float) -> Expr:
     return tirx.FloatImm("float32", value)
 

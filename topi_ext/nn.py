@@ -15,6 +15,8 @@ from topi_ext import sizes, transform
 from topi_ext.math import isnan
 from topi_ext.sizes import Extent
 
+product = te.comm_reducer(lambda a, b: tirx.Mul(a, b), lambda dtype: tirx.const(1, dtype), "prod")
+
 
 def matmul(a: te.Tensor, b: te.Tensor, dtype: str | None = None) -> te.Tensor:
     """NumPy's `matmul`: leading axes broadcast, and either operand may be a vector."""

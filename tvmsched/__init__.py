@@ -19,7 +19,7 @@ from tvmsched.errors import (
 )
 
 if TYPE_CHECKING:
-    from tvmsched import relay, te
+    from tvmsched import relay, tc, te, tune
     from tvmsched.api import compile, load
     from tvmsched.frontends.custom import register_op
     from tvmsched.frontends.operators import (
@@ -62,7 +62,9 @@ __all__ = [
     "register_op",
     "relay",
     "system_lib",
+    "tc",
     "te",
+    "tune",
     "verify_gpu_code",
 ]
 
@@ -78,7 +80,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("partition", "relay", "te"):
+    if name in ("partition", "relay", "tc", "te", "tune"):
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names.split():

@@ -40,6 +40,7 @@ def compile(
     costs: Any = None,
     fallback: Any = "cpu",
     exact: bool = False,
+    tuning: Any = None,
     threads: Threads = None,
 ) -> Model:
     """Compile an ONNX model or a `relay.Function`.
@@ -49,14 +50,20 @@ def compile(
     Other nodes go where they cost least among `devices`, within the budgets in `memory`. Costs
     are estimated, timed if `measure`, or given in `costs`. What a device can't do goes to
     `fallback` with a warning, or with None raises DeviceError. `exact` turns off Winograd's
-    convolutions, which round more and may spread a NaN. `threads` defaults to every usable core,
-    and may be given for each CPU device.
+    convolutions, which round more and may spread a NaN. `tuning` is a tuner's log or result.
+    `threads` defaults to every usable core, and may be given for each CPU device.
     """
     source = compiler.read(model)
     own = source.request.pins  # a function's annotations, which `pin` may overrule
     asked = request.updated(saved.Request(), source.nodes, pin=pin)
     source = replace(source, request=replace(asked, pins=(*own, *asked.pins)))
-    others = {"memory": memory, "measure": measure, "costs": costs, "exact": exact}
+    others = {
+        "memory": memory,
+        "measure": measure,
+        "costs": costs,
+        "exact": exact,
+        "tuning": tuning,
+    }
     return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **others)
 
 
@@ -70,6 +77,7 @@ def load(
     costs: Any = _AS_SAVED,
     fallback: Any = _AS_SAVED,
     exact: Any = _AS_SAVED,
+    tuning: Any = _AS_SAVED,
     threads: Threads = None,
 ) -> Model:
     """Open a file written by `Model.save`. It holds machine code, so it must be one you trust.
@@ -78,7 +86,7 @@ def load(
     `compile`'s arguments that are given replace the saved ones.
     """
     given = {"devices": devices, "pin": pin, "fallback": fallback, "exact": exact}
-    given |= {"memory": memory, "measure": measure, "costs": costs}
+    given |= {"memory": memory, "measure": measure, "costs": costs, "tuning": tuning}
     changes = {name: value for name, value in given.items() if value is not _AS_SAVED}
     return prepare(*saved.load(archive.as_path(path)), None, threads, **changes)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from schedules import hardware
 from tvmsched.codegen import cache
@@ -14,6 +15,9 @@ from tvmsched.partition.placer import Placer
 from tvmsched.runtime.plan import Plan
 from tvmsched.runtime.saved import Source
 from tvmsched.specialiser import Case, Compile
+
+if TYPE_CHECKING:
+    from tvmsched.graph.graph import Graph
 
 Progress = Callable[[int, int | None], None]
 """Told how many kernels are compiled, and of how many once that is known."""
@@ -33,12 +37,22 @@ def read(model: object) -> Source:
     return reader.read(model, [cache.folder(), None])
 
 
+def _to_graph(source: Source, case: Case, is_general: bool) -> Graph:
+    if source.language == "tc":
+        from tvmsched.frontends.tc.program import to_graph
+
+        return to_graph(source, case.shapes)
+    from tvmsched.frontends.onnx import program
+
+    return program.to_graph(source, case, is_general=is_general)
+
+
 def compiler(
     source: Source, speeds: Speeds | None = None, progress: Progress = lambda done, total: None
 ) -> Compile:
     """Without `speeds`, a node that has several options takes the first."""
     cpu = hardware.host_cpu()
-    if source.language not in ("onnx", "relay"):
+    if source.language not in ("onnx", "relay", "tc"):
         raise ModelError(f"{source.name} holds a {source.language} model: upgrade tvmsched")
 
     def compile_for(case: Case, placer: Placer) -> Plan:
@@ -50,6 +64,7 @@ def compiler(
         faults = [(x.device, x.cause, x.nodes, x.held) for x in placer.faults]
         # Budgets and measured times hold for one set of sizes.
         is_general = not (request.budgets or any(speed.kernels for speed in prices.values()))
+        is_general &= source.language != "tc"
         # The weights' values don't affect the code, and the program holds their types.
         model = source.language, source.inputs, case.part
         placing = case.for_stream, machine, prices, wishes.key, faults, source.nodes
@@ -67,11 +82,10 @@ def compiler(
         # Only now is TVM imported, which takes seconds.
         from topi_ext.sizes.facts import assuming
         from tvmsched import pipeline
-        from tvmsched.frontends.onnx import program
 
         try:
             with assuming():
-                graph = program.to_graph(source, case, is_general=is_general)
+                graph = _to_graph(source, case, is_general)
                 plan = pipeline.build_plan(graph, cpu, placer, prices, case.for_stream, progress)
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None

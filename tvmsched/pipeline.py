@@ -126,8 +126,8 @@ class _Draft:
         self._devices = {x: self._placer.device_of(x.origins[0]) for x in _varying(flow)}
         at_once = _at_once(self._placer, {x: [device] for x, device in self._devices.items()})
         self._steps = {kernel: self._step(kernel) for kernel in fuse(flow, self._devices, at_once)}
-        exact = self._placer.wishes.request.exact
-        self._planner = Planner(flow, self._steps, cpu, self._machine.targets, kept, exact)
+        request = self._placer.wishes.request
+        self._planner = Planner(flow, self._steps, cpu, self._machine.targets, kept, request)
         self._formulas = kept.formulas
         self._faults: list[Fault] = []
 

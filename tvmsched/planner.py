@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from tvm.tirx import Var
 
 import schedules.cpu
 import schedules.gpu
+from schedules import hardware, knobs
 from schedules.hardware import Cpu, Gpu
 from schedules.loops import SIZES
 from schedules.program import Argument, Scheduled
@@ -21,6 +23,7 @@ from tvmsched.graph.fusion import Kernel
 from tvmsched.graph.operators import Dataflow, Value
 from tvmsched.runtime.memory import aligned
 from tvmsched.runtime.plan import CONSTANT, HOST, Buffer, Launch, Step, is_cpu
+from tvmsched.runtime.saved import Request
 
 Function = llvm.Function | device_kernels.GpuFunction | device_kernels.RemoteFunction
 
@@ -35,7 +38,9 @@ class _Stored:
 class Kept:
     """What the planners of one graph share."""
 
-    scheduled: dict[object, tuple[Scheduled, list[Function]]] = field(default_factory=dict)
+    scheduled: dict[object, tuple[Scheduled, list[Function], knobs.Space]] = field(
+        default_factory=dict
+    )
     formulas: Formulas = field(default_factory=Formulas)
 
 
@@ -53,9 +58,9 @@ class Planner:
         cpu: Cpu,
         targets: Mapping[str, Cpu | Gpu],
         kept: Kept,
-        exact: bool,
+        request: Request,
     ) -> None:
-        self._cpu, self._targets, self._exact = cpu, targets, exact
+        self._cpu, self._targets, self._request = cpu, targets, request
         self._scheduled, self._formulas = kept.scheduled, kept.formulas
         self._tables: dict[str, int] = {}
         self._scratch: dict[str, int] = {}
@@ -82,11 +87,16 @@ class Planner:
         homes = [self._home(value) for value in inputs]
         layouts = [(x.order, self.buffers[x.buffer].kind in CONSTANT) for x in homes]
         target = self._targets.get(step.device)
-        key = (ir.save_json([list(inputs.values()), outputs]), *layouts, kernel.row_major, target)
-        if key not in self._scheduled:
+        what = ir.save_json([list(inputs.values()), outputs]), layouts, kernel.row_major
+        digest = hashlib.sha256(ascii((*what, self._request.exact)).encode()).hexdigest()
+        workload = f"{digest[:32]} on {hardware.summary(target or self._cpu)}"
+        if (key := (workload, target)) not in self._scheduled:
             arguments = [Argument(x, *how) for x, how in zip(inputs.values(), layouts, strict=True)]
-            self._scheduled[key] = self._schedule(arguments, outputs, target, not kernel.row_major)
-        scheduled, functions = self._scheduled[key]
+            with knobs.set_to(self._request.tuning.get(workload, {})) as space:
+                made = self._schedule(arguments, outputs, target, not kernel.row_major)
+            self._scheduled[key] = *made, space
+        scheduled, functions, space = self._scheduled[key]
+        step = replace(step, workload=workload, knobs=space)
 
         numbers = {
             at.buffer: self._copies.get((value, step.device), home.buffer)
@@ -130,7 +140,7 @@ class Planner:
         if isinstance(target, Gpu):
             made = schedules.gpu.schedule(arguments, outputs, target, self._cpu, free_layout=free)
         else:
-            cpu, exact = target or self._cpu, self._exact
+            cpu, exact = target or self._cpu, self._request.exact
             made = schedules.cpu.schedule(arguments, outputs, cpu, free_layout=free, exact=exact)
         pairs = zip(arguments, made.inputs, strict=True)
         unchanging = {at.buffer for argument, at in pairs if argument.constant}

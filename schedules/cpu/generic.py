@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from tvm.tirx import Var
 
+from schedules import knobs
 from schedules.cpu import vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
@@ -22,10 +23,20 @@ ENOUGH_TASKS = 64
 
 
 def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phase]:
-    nest = vector.transposing(nest)
+    nest = vector.transposing(_reordered(nest))
     is_across = nest.axes and not vector.reduces_along_memory(nest, cpu)
     nest, packings = repack(nest, constants if is_across else ())
     return [_phase(each, cpu) for each in (*packings, *_split_reduction(nest, cpu))]
+
+
+def _reordered(nest: Nest) -> Nest:
+    """A tuner may put another axis in the lanes, and another innermost in the reduction."""
+
+    def ending(name: str, axes: Sequence[Axis]) -> list[Axis]:
+        back = knobs.choose(name, 0, range(len(axes))) if axes[1:] else 0
+        return sorted(axes, key=lambda axis: axis is axes[-1 - back])
+
+    return nest.with_axes(ending("last_axis", nest.axes), ending("last_summed", nest.reduce_axes))
 
 
 def _phase(nest: Nest, cpu: Cpu) -> Phase:
@@ -49,7 +60,7 @@ def _phase(nest: Nest, cpu: Cpu) -> Phase:
 
 def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
     """The leading axes that number the tasks, and the chunks, if any, to cut the next into."""
-    work = vector.cost(nest)
+    work, task = vector.cost(nest), knobs.choose("task", _TASK, (_TASK << 2 * i for i in range(5)))
     if work < SERIAL_BELOW and all(axis.is_fixed for axis in nest.axes):
         return (), 0
     across = vector.reduces_along_memory(nest, cpu)
@@ -62,11 +73,11 @@ def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
         if sure_volume(outer) >= ENOUGH_TASKS or is_cut:
             return outer, 0  # a tiled axis must be whole for its guards to be cut away
         work //= axis.typical
-        if is_tiled or work < _TASK:
+        if is_tiled or work < task:
             unit = (
                 vector.tile_shape(nest, vector.lanes_for(nest, cpu))[-from_end] if is_tiled else 1
             )
-            chunk = expr.ceil_div(_TASK, max(work, 1) * unit) * unit
+            chunk = expr.ceil_div(task, max(work, 1) * unit) * unit
             if chunk > 1 or from_end == 1:
                 return outer, 0 if axis.is_fixed and chunk >= axis.extent else chunk
     return nest.axes, 0

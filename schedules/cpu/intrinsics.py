@@ -23,7 +23,7 @@ _POLYNOMIALS = {
 # TVM lacks some of these, and approximates others in ways that are far out near their ends.
 _FROM_LIBM = {
     f"tirx.{name}": name
-    for name in "acos acosh asin asinh atan atanh cosh erf log1p sinh tan tanh".split()
+    for name in "acos acosh asin asinh atan atan2 atanh cosh erf fmod hypot log1p sinh tan tanh".split()
 }
 _NOT_MATHS = frozenset(
     (

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import products
+from schedules import knobs, products
 from schedules.cpu import generic, product, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
@@ -107,6 +107,7 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
             break
         if members := align(nests, rows):
             most = max(1, min(_SHORT_ROWS, generic.SERIAL_BELOW // max(each, 1)))
+            most = knobs.choose("rows", most, (1, 2, 4, 8, 16))
             return _Band(members, cpu, needed_later, most).phase(is_small)
     return None
 

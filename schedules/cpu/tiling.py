@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from schedules import knobs
 from schedules.hardware import Cpu
 from topi_ext.expr import ceil_div
 
@@ -68,6 +69,26 @@ def even_parts(total: int, most: int) -> list[tuple[int, int]]:
 
 
 def choose(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
+    ruled = _by_rules(sizes, cpu, lanes)
+    tiles, panels = (
+        sizes.m // ruled.run * ceil_div(ruled.run, ruled.rows),
+        ceil_div(sizes.n, ruled.width),
+    )
+    depths = [x * sizes.k_unit for x in _lengths(sizes.k // sizes.k_unit) if x * sizes.k_unit >= 16]
+    return replace(
+        ruled,
+        block_tiles=knobs.choose("block_tiles", ruled.block_tiles, _lengths(min(tiles, 128))),
+        block_panels=knobs.choose("block_panels", ruled.block_panels, _lengths(min(panels, 64))),
+        block_k=knobs.choose("block_k", ruled.block_k, depths),
+        panels_outside=knobs.choose("panels_outside", ruled.panels_outside, (False, True)),
+    )
+
+
+def _lengths(whole: int) -> list[int]:
+    return [*(1 << bits for bits in range((whole - 1).bit_length())), whole]
+
+
+def _by_rules(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
     rows, vectors, run = register_tile(sizes, cpu, lanes)
     width = vectors * lanes
     tiles = sizes.m // run * ceil_div(run, rows)
@@ -107,7 +128,8 @@ def _shares_out(tasks: int) -> bool:
 
 def register_tile(sizes: Sizes, cpu: Cpu, lanes: int) -> tuple[int, int, int]:
     """The fastest one's `rows`, `vectors` and `run`."""
-    return min(_register_tiles(sizes, cpu, lanes))[1:]
+    fitting = [tile[1:] for tile in sorted(_register_tiles(sizes, cpu, lanes))]
+    return fitting[knobs.choose("register_tile", 0, range(min(len(fitting), 8)))]
 
 
 def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float, int, int, int]]:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from tvm import ir, tirx
 from tvm.tirx import Expr, ForKind, Var
 
+from schedules import knobs
 from schedules.cpu import guards
 from schedules.hardware import Cpu
 from schedules.loops import Loops
@@ -44,7 +45,8 @@ def lanes_for(nest: Nest, cpu: Cpu) -> int:
     last = {axis.var for axis in (*nest.axes[-1:], *nest.reduce_axes[-1:])}
     varying = [True, *(last & expr.variables(x) for x in expr.loads(*nest.expressions))]
     widths = [expr.element_bytes(str(b.dtype)) for b, v in zip(buffers, varying, strict=True) if v]
-    return cpu.lanes(max(4, *widths)) * (1 if nest.reduce_axes else interleaving(nest.value))
+    count = 1 if nest.reduce_axes else interleaving(nest.value)
+    return cpu.lanes(max(4, *widths)) * knobs.choose("vectors", count, (1, 2, 4))
 
 
 def interleaving(value: Expr) -> int:
@@ -58,12 +60,13 @@ def reduces_along_memory(nest: Nest, cpu: Cpu) -> bool:
     if not nest.reduce_axes or not nest.axes:
         return bool(nest.reduce_axes)
     last = nest.reduce_axes[-1]
-    return (
+    is_along = (
         main is not None
         and expr.stride(main, last.var) == 1
         and expr.stride(main, nest.axes[-1].var) not in (0, 1)
         and last.typical >= lanes_for(nest, cpu)
     )
+    return knobs.choose("reduce_in_lanes", is_along, (False, True))
 
 
 def _store(loops: Loops, nest: Nest, where: dict[Var, Index], totals: Sequence[Expr] = ()) -> None:
@@ -135,6 +138,14 @@ def _last_two(nest: Nest) -> tuple[Axis, ...]:
 
 
 def tile_shape(nest: Nest, lanes: int) -> tuple[int, int]:
+    height, width = _ruled_shape(nest, lanes)
+    if nest.reduce_axes:
+        height = knobs.choose("tile_rows", height, (1, 2, 3, 4, 6, 8))
+        width = knobs.choose("tile_vectors", width // lanes, (1, 2, 3, 4)) * lanes
+    return height, width
+
+
+def _ruled_shape(nest: Nest, lanes: int) -> tuple[int, int]:
     """The last axis goes in the lanes; a reduction works on several rows or vectors at once."""
     row, column = _last_two(nest)
     if not nest.reduce_axes:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules import ieee, products
+from schedules import ieee, knobs, products
 from schedules.gpu.combine import combine_across_threads
 from schedules.gpu.intrinsics import rounded
 from schedules.hardware import Gpu
@@ -30,6 +31,8 @@ _MOST_BLOCKS = (1 << 31) - 1
 def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nest], list[Phase]]:
     """The nests that pack its weights, and its kernels."""
     nest = merge_contiguous(ieee.exact_nest(nest, lambda node: rounded(node, gpu.kind)))
+    sizes = (x for x in (16, 64, 128, 256) if x <= gpu.threads)
+    gpu = replace(gpu, threads=knobs.choose("threads", gpu.threads, sizes))
     side = 1 << (gpu.threads.bit_length() - 1) // 2
     found = products.match(nest, constants)
     if found and min(typical_volume(found.m), typical_volume(found.n)) >= 8 and side >= 4:
@@ -47,7 +50,8 @@ def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nes
             length > 1 and main is not None and expr.stride(main, part.reduce_axes[-1].var) == 1
         )
         loops = _Kernel()
-        if length >= 64 and (is_contiguous or typical_volume(part.axes) < _FEW // 16):
+        is_shared = is_contiguous or typical_volume(part.axes) < _FEW // 16
+        if length >= 64 and knobs.choose("block_per_output", is_shared, (False, True)):
             _block_per_output(loops, part, gpu.threads)
         else:
             packed, more = repack(part, constants)
@@ -147,6 +151,7 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
         typical(volume(batch) * ceil_div(m, tall * side) * ceil_div(n, wide * side)) < units
     ):
         tall, wide = (tall // 2, wide) if tall > wide else (tall, wide // 2)
+    tall, wide = knobs.choose("tall", tall, (1, 2, 4, 8)), knobs.choose("wide", wide, (1, 2, 4, 8))
     grid = [
         *batch,
         Axis.new("i", ceil_div(m, tall * side)),
@@ -206,7 +211,6 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
                 loops.store(sums, i * wide + j, tirx.Add(term, expr.load(sums, i * wide + j)))
         with loops.unrolled("i", tall) as i, loops.unrolled("j", wide) as j:
             row, column = top + y * tall + i, left + x * wide + j
-            # One test, since PoCL 3.1 may take the second of two as the first thread does.
-            with loops.only_if([tirx.max(row - m, column - n) < 0]):
+            with loops.only_if([row < m, column < n]):
                 at = where | positions(rows, row) | positions(columns, column)
                 _store(loops, product.nest, at, [expr.load(sums, i * wide + j)])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import tvmsched as ts
 from schedules import hardware
 from schedules.cpu import tiling
 from tests.nets import Net, assert_close
@@ -79,3 +80,14 @@ def test_tiles_fit_the_registers_and_blocks_the_cache():
             tiles = tiling.choose(tiling.Sizes(1, m, n, k, 4, m, 4 * k, 1), cpu, cpu.lanes(4))
             assert (tiles.rows + 1) * tiles.vectors + 1 <= isa.registers
             assert tiles.block_tiles * tiles.rows * tiles.block_k * 4 <= cpu.l2_bytes
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(40, 17, 21), (9, 33, 70)])
+def test_a_gpu_stores_nothing_past_a_ragged_edge(m, k, n):
+    if not ts.device("opencl").exist:
+        pytest.skip("there is no OpenCL device")
+    net = Net()
+    # Later results lie just after the product in the arena.
+    x, w = net.input((m, k)), net.input((k, n))
+    products = [net.MatMul(net.Add(x, float(i)), w) for i in range(3)]
+    net.check(net.Concat(*products, axis=0), pin={"*": "opencl"}, fallback=None)

@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     model.add_argument("--measure", action="store_true", help="place by timing, not by estimates")
     model.add_argument("--exact", action="store_true", help="use no Winograd convolutions")
+    model.add_argument("--tuning", type=Path, metavar="FILE", help="a log that `tune` wrote")
     model.add_argument("--costs", type=Path, metavar="FILE", help="a cost table to place by")
     inputs = _Parser(add_help=False, parents=[model])
     inputs.add_argument(
@@ -104,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         ("check", commands.check, inputs),
         ("plan", commands.plan, model),
         ("compile", commands.compile_, model),
+        ("tune", commands.tune, inputs),
         ("serve", commands.serve, reports),
         ("devices", commands.devices, reports),
     ):
@@ -127,6 +129,12 @@ def _parser() -> argparse.ArgumentParser:
     added["plan"].add_argument(
         "--intended", action="store_true", help="as if no device were absent"
     )
+    added["tune"].add_argument(
+        "-o", "--output", type=Path, help="the log; default: the model's path, ending in .jsonl"
+    )
+    added["tune"].add_argument("--seconds", type=float, default=60, help="default: 60")
+    added["tune"].add_argument("--trials", type=int, help="stop after this many")
+    added["tune"].add_argument("--plot", type=Path, help="draw the best time to FILE.svg")
     added["serve"].add_argument("--host", default="127.0.0.1", help="default: only this machine")
     added["serve"].add_argument("--port", type=int, default=9090, help="0 picks a free one")
     added["serve"].add_argument("--threads", type=int, help="default: every usable core")

@@ -40,7 +40,7 @@ def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
     if options.fallback is not None:
         given["fallback"] = None if options.fallback.lower() == "none" else options.fallback
     extras = {"memory": dict(options.memory), "measure": options.measure, "costs": options.costs}
-    extras["exact"] = options.exact
+    extras |= {"exact": options.exact, "tuning": options.tuning}
     given |= {name: value for name, value in extras.items() if value}
     if options.placement or options.pin:
         given["pin"] = {}
@@ -186,6 +186,33 @@ def compile_(options: Namespace) -> None:
             f"{', '.join(free)}: sizes are free, so calls will compile; --shape fixes them"
         )
     _report(options, {"file": str(path), "bytes": size, "seconds": seconds, "free": free}, *lines)
+
+
+def tune(options: Namespace) -> None:
+    """Search for faster kernels on each of --devices, and add them to a log for --tuning."""
+    from tvmsched import tune as tuner
+
+    log = options.output or options.model.with_suffix(".jsonl")
+    for path in filter(None, (log, options.plot)):
+        _spare_model(options, path)
+    # Only the workers use the devices, since a tracker lends each to one process.
+    with _opened(options, devices=None, pin=None, memory=None) as model:
+        feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
+    names = [name.strip() for name in (options.devices or "cpu").split(",")]
+    result = tuner.model(
+        model,
+        *(feed[spec.name] for spec in model.inputs),
+        devices=runtime_devices.devices() if names == ["auto"] else names,
+        seconds=options.seconds,
+        trials=options.trials,
+        cache=log,
+    )
+    if options.plot:
+        result.plot(options.plot)
+    data = {"log": str(log), "improved": len(result.settings), "seconds": result.curve}
+    times = " to ".join(f"{x * 1e3:.3f} ms" for x in result.curve[:1] + result.curve[-1:])
+    summary = f"{len(result.settings)} kernels improved{times and f', {times}'}"
+    _report(options, data, summary, f"use them with --tuning {log}")
 
 
 def plan(options: Namespace) -> None:

@@ -71,7 +71,10 @@ def _divergent(kernel: Stmt) -> Stmt:
             return tirx.AttrStmt(node.node, node.attr_key, node.value, visit(node.body))
         if isinstance(node, tirx.For) and has_barrier(node):
             body = visit(node.body)
-            return tirx.For(node.loop_var, node.min, node.extent, node.kind, body, step=node.step)
+            loop = tirx.For(node.loop_var, node.min, node.extent, node.kind, body, step=node.step)
+            # Without another, PoCL takes the branches after it as the first thread does.
+            (after := Loops()).barrier()
+            return tirx.stmt_seq(loop, after.finish())
         loops = any(loop.kind == ForKind.SERIAL for loop in find(node, tirx.For))
         is_prone = (find(node, tirx.IfThenElse) or loops) and not has_barrier(node)
         return tirx.IfThenElse(always, node, None) if is_prone else node

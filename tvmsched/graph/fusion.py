@@ -193,7 +193,7 @@ class _Fuser:
     def _hosts(self, operator: Operator) -> list[Kernel]:
         """The kernels of its readers, if it can join them all."""
         result = operator.results[0]
-        if operator.kind is Kind.OPAQUE or result in self._outputs:
+        if operator.kind in (Kind.OPAQUE, Kind.WHOLE) or result in self._outputs:
             return []
         hosts = list(dict.fromkeys(k for x in self._readers[result] for k in self._homes[x]))
         if any(

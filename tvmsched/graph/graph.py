@@ -35,6 +35,8 @@ class Graph:
     """Its calls, as `Sizing` describes them."""
     part: str = ""
     sequel: Sequel | None = None
+    is_fused: bool = False
+    """Whether each binding is to be one kernel as it stands."""
 
 
 def shape_of(value: relax.Expr) -> tuple[sizes.Extent, ...]:

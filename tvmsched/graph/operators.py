@@ -58,6 +58,7 @@ class Kind(enum.Enum):
     REDUCTION = "pools or reduces"
     PRODUCT = "a convolution or matrix product"
     OPAQUE = "written as loops, so it can't be fused"
+    WHOLE = "a kernel already, which may have several results"
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +185,10 @@ class _Lowering:
         if not tensors.is_pure(outputs):
             steps = _SERIAL * sum(result.size for result in results)
             self.operators.append(Operator(operands, results, define, Kind.OPAQUE, origins, steps))
+            return results
+        if self._graph.is_fused:
+            steps = sum(map(_operations, outputs))
+            self.operators.append(Operator(operands, results, define, Kind.WHOLE, origins, steps))
             return results
         for i, (output, result) in enumerate(zip(outputs, results, strict=True)):
             one = functools.partial(_only, define, i)

@@ -15,7 +15,7 @@ from typing import Any
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.partition import costs, files
 from tvmsched.partition.placement import Placement
-from tvmsched.runtime import devices
+from tvmsched.runtime import devices, tuning
 from tvmsched.runtime.archive import as_path
 from tvmsched.runtime.plan import HOST, Origin
 from tvmsched.runtime.saved import Request
@@ -35,6 +35,8 @@ def updated(request: Request, nodes: Sequence[Origin], **given: Any) -> Request:
         request = replace(request, fallback=None if chosen is None else _name(chosen))
     if "memory" in given:
         request = replace(request, budgets=_budgets(given["memory"]))
+    if "tuning" in given:
+        request = replace(request, tuning=tuning.settings(given["tuning"]))
     flags: Any = {name: bool(given[name]) for name in given.keys() & {"measure", "exact"}}
     request = replace(request, **flags)
     if "costs" in given:

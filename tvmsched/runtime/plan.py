@@ -124,6 +124,9 @@ class Step:
     """The buffers that a value passes through: between two GPUs, one is on the host."""
     faults: Sequence[int] = ()
     """Which of `Plan.faults` kept it off the devices that came first."""
+    workload: str = ""
+    """Names what it computes and the hardware, for a tuner."""
+    knobs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     @property
     def buffers(self) -> list[int]:

@@ -30,6 +30,8 @@ class Request:
     costs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The user's own figures, by device."""
     exact: bool = False
+    tuning: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The settings of the knobs, by workload."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.relax import op
 from tvm.tirx import Expr, Select
 
-from topi_ext.math import shared
+from topi_ext.math import expm1
 from topi_ext.transform import elementwise
 from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, constant, converts
@@ -170,16 +170,7 @@ def _log1p(node: Node) -> relax.Expr:
 
 @converts("Expm1")
 def _expm1(node: Node) -> relax.Expr:
-    """Near 0, the error of the exponential cancels in the ratio."""
-
-    def expm1(x: Expr, one: Expr) -> Expr:
-        def exact(u: Expr) -> Expr:
-            near = Select(tirx.EQ(u, one), x, (u - one) * (x / tirx.log(u)))
-            return Select(tirx.abs(x) < one, near, u - one)
-
-        return shared(tirx.exp(x), exact)
-
-    return _formula(node, expm1, 1)
+    return _formula(node, expm1)
 
 
 @converts("BitCast")

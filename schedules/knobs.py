@@ -1,0 +1,35 @@
+"""The choices that a tuner may make in place of a schedule's rules."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Config = Mapping[str, Any]
+"""A value for each knob that is not left to the rules."""
+Space = dict[str, list[Any]]
+"""The values that each knob may take."""
+
+_current = contextvars.ContextVar[tuple[Config, Space] | None]("knobs", default=None)
+
+
+def choose(name: str, default: T, options: Iterable[T]) -> T:
+    """Every option must give the right answer. All of a kernel's nests share a knob's value."""
+    if (current := _current.get()) is None:
+        return default
+    (config, space), options = current, list(options)
+    space[name] = list(dict.fromkeys((*space.get(name, ()), *options)))
+    return config[name] if name in config and config[name] in options else default
+
+
+@contextlib.contextmanager
+def set_to(config: Config) -> Iterator[Space]:
+    """Yields the knobs that are met inside."""
+    token = _current.set((config, space := {}))
+    try:
+        yield space
+    finally:
+        _current.reset(token)

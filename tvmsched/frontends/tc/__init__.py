@@ -1,0 +1,1 @@
+"""Operators in index notation, as in Tensor Comprehensions."""

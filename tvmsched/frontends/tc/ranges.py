@@ -1,0 +1,78 @@
+"""Infers the ranges of a statement's indices from its subscripts, and bounds other expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import ir, sym, tirx
+from tvm.tirx import Expr, Var
+
+from topi_ext import expr
+
+
+@dataclass(frozen=True, eq=False)
+class Subscript:
+    index: Expr
+    extent: int
+    is_guarded: bool = False
+    """By a test on one of its own indices, so it may be meant to pass the end."""
+
+
+class Bounds:
+    def __init__(self, ranges: Mapping[Var, range]) -> None:
+        self._analyzer = sym.Analyzer()
+        for var, span in ranges.items():
+            stop = max(span.stop, span.start + 1)
+            self._analyzer.bind(var, ir.Range(expr.index(span.start), expr.index(stop)))
+
+    def of(self, index: Expr, conditions: Sequence[Expr] = ()) -> tuple[int, int]:
+        """Its least and its greatest value, or wider, where the conditions hold."""
+        known = [
+            gap
+            for condition in conditions
+            for term in expr.conjuncts(condition)
+            if expr.is_positional(term)
+            for gap in expr.never_negative(self._analyzer.simplify(term))
+        ]
+        if isinstance(index, tirx.FloorDiv | tirx.Div) and (by := expr.constant(index.b) or 0) > 0:
+            low, high = self.of(index.a, conditions)
+            if low >= 0:
+                return low // by, high // by
+        low = max(self._plain(index - gap)[0] for gap in (0, *known))
+        return low, min(self._plain(index + gap)[1] for gap in (0, *known))
+
+    def _plain(self, index: Expr) -> tuple[int, int]:
+        bound = self._analyzer.const_int_bound(self._analyzer.simplify(index))
+        return bound.min_value, bound.max_value
+
+
+def infer(subscripts: Sequence[Subscript], given: Mapping[Var, range]) -> dict[Var, range]:
+    """In each round, a subscript with one unknown index gives it the most that stays in bounds."""
+    ranges = dict(given)
+    while True:
+        found = _round([x for x in subscripts if not x.is_guarded], ranges)
+        if not (found := found or _round(subscripts, ranges)):
+            return ranges
+        ranges |= found
+
+
+def _round(subscripts: Sequence[Subscript], known: Mapping[Var, range]) -> dict[Var, range]:
+    found: dict[Var, range] = {}
+    bounds = Bounds(known)
+    for each in subscripts:
+        index, extent = each.index, each.extent
+        while isinstance(index, tirx.FloorDiv | tirx.Div) and (expr.constant(index.b) or 0) > 0:
+            index, extent = index.a, extent * index.b.value
+        unknown = expr.variables(index) - known.keys()
+        if len(unknown) != 1 or not expr.is_positional(index):
+            continue
+        (var,) = unknown
+        if not (step := expr.linear(index).stride(var)):
+            continue
+        low, high = bounds.of(expr.substitute(index, {var: 0}))
+        least, most = (-low, extent - 1 - high) if step > 0 else (high + 1 - extent, low)
+        start, stop = max(expr.ceil_div(least, abs(step)), 0), most // abs(step) + 1
+        before = found.get(var, range(start, stop))
+        found[var] = range(max(start, before.start), min(stop, before.stop))
+    return found

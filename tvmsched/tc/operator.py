@@ -1,0 +1,183 @@
+"""A def as a function of arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmsched import api, tune
+from tvmsched.errors import InputError
+from tvmsched.frontends.tc import lowering
+from tvmsched.frontends.tc.program import Program
+from tvmsched.frontends.tc.syntax import Definition
+from tvmsched.model import Model
+from tvmsched.runtime import devices, signature
+from tvmsched.runtime.tuning import Settings
+from tvmsched.tc import arrays, autograd
+from tvmsched.tc.options import Factory, budget, settings
+from tvmsched.tune import Result, session
+
+_MOST_MODELS = 64
+
+
+class Operator:
+    """Get one from `tc.define`. Each new set of sizes is compiled once."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        options: Any,
+        device: Any,
+        is_training: bool = False,
+        backward: Operator | None = None,
+    ) -> None:
+        self._definition, self._is_training, self._backward = definition, is_training, backward
+        self._device = None if device is None else str(devices.device(device))
+        self._settings, self._factory = settings(options), options
+        self._steering = lowering.steering(definition)
+        self._specs = Program(definition.source, str(definition.name), {}).source().inputs
+        self._models: dict[object, Model] = {}
+        self._tuned: set[object] = set()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(x.name for x in each) for each in (self._specs, self._definition.outputs)
+        )
+        return f"<tvmsched.tc.Operator {self._definition.name}({inputs}) -> ({outputs})>"
+
+    def __call__(
+        self,
+        *inputs: Any,
+        outputs: Any = None,
+        options: Any = None,
+        device: Any = None,
+        cache: Any = None,
+        reorder_function: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """Arrays of the inputs' kind: one, or a tuple of several. `cache` is a tuning log."""
+        chosen = settings(options)
+        if cache:
+            chosen = Result(session.history(session.log_path(cache))).settings | chosen
+        if not (self._is_training and autograd.is_recorded(inputs)):
+            return self._forward(chosen, device, outputs, *inputs)
+        if outputs is not None:
+            raise InputError("outputs= can't be given where gradients are recorded")
+        derived: autograd.Backward = functools.partial(self._derived, chosen, device)
+        if self._backward:
+            gradient = functools.partial(
+                self._backward._forward, self._settings | chosen, device, None
+            )
+            derived = autograd.by_hand(gradient, reorder_function)
+        forward = functools.partial(self._forward, chosen, device, None)
+        return autograd.record(forward, derived, inputs, fills=self._backward is not None)
+
+    def gradient(self, *values: Any, device: Any = None) -> tuple[Any, ...]:
+        """The derived gradient by each input, given the inputs and then those of the outputs.
+
+        None stands for an output that has none, and for an input that is not of floats.
+        """
+        count = len(self._specs)
+        if len(values) != count + len(self._definition.outputs):
+            raise InputError(f"gradient takes the inputs of {self!r}, and one more for each output")
+        return tuple(self._derived({}, device, values[:count], values[count:], [True] * count))
+
+    def autotune(
+        self,
+        *inputs: Any,
+        cache: Any = None,
+        seconds: float = 60,
+        trials: int | None = None,
+        device: Any = None,
+        search: str = "xgboost",
+        options: Any = None,
+        **others: Any,
+    ) -> Result:
+        """Tune for these arrays or shapes, its gradient too if it trains, and use what is found."""
+        limit, where = budget(seconds, trials, others), device or self._where(None, inputs)
+        given = self._bound(tune._arrays(self._specs, list(map(arrays.to_numpy, inputs))))
+        calls = [(self._model(given, {}, "cpu"), given)]
+        if self._is_training and limit.trials != 0:
+            heads = [np.ones_like(x) for x in calls[0][0](*given)]
+            if self._backward:
+                more = self._backward._bound([*given, *heads][: len(self._backward._specs)])
+                calls.append((self._backward._model(more, {}, "cpu"), more))
+            elif found := self._gradient_call({}, "cpu", given, heads, [True] * len(given)):
+                calls.append(found[:2])
+        result = tune._models(calls, where, limit, cache, search)
+        self._settings = self._settings | settings(options) | result.settings
+        return result
+
+    def _where(self, device: Any, inputs: Sequence[Any]) -> str:
+        return str(
+            devices.device(device or self._device or arrays.device_of(arrays.leader(inputs)))
+        )
+
+    def _bound(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        if len(inputs) != len(self._specs):
+            raise InputError(f"{self!r} takes {len(self._specs)} inputs, not {len(inputs)}")
+        return signature.bind(self._specs, list(map(arrays.to_numpy, inputs)), {})
+
+    def _model(
+        self, given: Sequence[np.ndarray], chosen: Settings, device: str, *more: Any
+    ) -> Model:
+        named = zip(self._specs, given, strict=False)
+        steers = {
+            x.name: int(value) for x, value in named if x.name in self._steering and not value.ndim
+        }
+        chosen = self._settings | chosen
+        if (model := self._models.get(key := repr((steers, chosen, device, more)))) is None:
+            source = Program(
+                self._definition.source, str(self._definition.name), steers, *more
+            ).source()
+            pin = None if device == "cpu:0" else {"*": device}
+            model = api.prepare(source, (), None, None, pin=pin, tuning=chosen)
+            self._models = dict([*self._models.items(), (key, model)][-_MOST_MODELS:])
+        return model
+
+    def _forward(self, chosen: Settings, device: Any, outputs: Any, *inputs: Any) -> Any:
+        given, where = self._bound(inputs), self._where(device, inputs)
+        if isinstance(self._factory, Factory):
+            if (key := (where, *(x.shape for x in given))) not in self._tuned:
+                self.autotune(*given, device=where, **self._factory.arguments)
+            self._tuned.add(key)
+        model = self._model(given, chosen, where)
+        results: list[Any] = model(*given)
+        if outputs is None:
+            results = [arrays.like(x, arrays.leader(inputs)) for x in results]
+        else:
+            results = arrays.fill(outputs, results, model.output_names)
+        return tuple(results) if results[1:] else results[0]
+
+    def _gradient_call(
+        self,
+        chosen: Settings,
+        device: str,
+        given: Sequence[np.ndarray],
+        heads: Sequence[Any],
+        needs: Sequence[bool],
+    ) -> tuple[Model, list[np.ndarray], list[int]] | None:
+        known = {i: np.asarray(arrays.to_numpy(x)) for i, x in enumerate(heads) if x is not None}
+        known = {i: x for i, x in known.items() if x.dtype.kind == "f"}
+        wanted = [i for i, x in enumerate(given) if needs[i] and x.dtype.kind == "f"]
+        if not wanted:
+            return None
+        types = [(i, x.dtype.name) for i, x in known.items()]
+        return self._model(given, chosen, device, types, wanted), [*given, *known.values()], wanted
+
+    def _derived(
+        self,
+        chosen: Settings,
+        device: Any,
+        inputs: Sequence[Any],
+        heads: Sequence[Any],
+        needs: Sequence[bool],
+    ) -> list[Any]:
+        where, found = self._where(device, inputs), {}
+        if call := self._gradient_call(chosen, where, self._bound(inputs), heads, needs):
+            model, given, wanted = call
+            results = (arrays.like(x, arrays.leader(inputs)) for x in model(*given))
+            found = dict(zip(wanted, results, strict=True))
+        return [found.get(i) for i in range(len(inputs))]
