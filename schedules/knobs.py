@@ -28,7 +28,7 @@ def choose(name: str, default: T, options: Iterable[T]) -> T:
 @contextlib.contextmanager
 def set_to(config: Config) -> Iterator[Space]:
     """Yields the knobs that are met inside."""
-    token = _current.set((config, space := {}))
+    token = _current.set((config, space := Space()))
     try:
         yield space
     finally:

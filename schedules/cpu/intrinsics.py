@@ -21,10 +21,8 @@ _POLYNOMIALS = {
     "tirx.sigmoid": math.sigmoid,
 }
 # TVM lacks some of these, and approximates others in ways that are far out near their ends.
-_FROM_LIBM = {
-    f"tirx.{name}": name
-    for name in "acos acosh asin asinh atan atan2 atanh cosh erf fmod hypot log1p sinh tan tanh".split()
-}
+_IN_LIBM = "acos acosh asin asinh atan atan2 atanh cosh erf fmod hypot log1p sinh tan tanh"
+_FROM_LIBM = {f"tirx.{name}": name for name in _IN_LIBM.split()}
 _NOT_MATHS = frozenset(
     (
         "prim.if_then_else",

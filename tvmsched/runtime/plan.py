@@ -126,7 +126,7 @@ class Step:
     """Which of `Plan.faults` kept it off the devices that came first."""
     workload: str = ""
     """Names what it computes and the hardware, for a tuner."""
-    knobs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    knobs: Mapping[str, list[Any]] = field(default_factory=dict)
 
     @property
     def buffers(self) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tvmsched.errors import InputError
 from tvmsched.runtime import tuning
+from tvmsched.runtime.archive import as_path
 from tvmsched.tune import Result, session
 
 _PRESETS = "naive pointwise mlp conv group_conv single_thread".split()
@@ -79,7 +80,7 @@ def make_naive_options_factory() -> Options:
 
 def make_load_from_cache_options_factory(cache_filename: Any) -> Result:
     """Use a log, with no search."""
-    return Result(tuning.read(tuning.as_path(cache_filename)))
+    return Result(tuning.read(as_path(cache_filename)))
 
 
 def make_autotuned_options_factory(

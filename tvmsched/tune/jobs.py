@@ -41,8 +41,7 @@ class ModelJob:
     def build(self, settings: Settings, device: str) -> Built:
         source, _ = saved.load(as_path(self.path))
         source = replace(source, request=saved.Request(exact=source.request.exact))
-        where = {"pin": {"*": device}, "tuning": settings}
-        model = api.prepare(source, (), None, self.threads, **where)
+        model = api.prepare(source, (), None, self.threads, pin={"*": device}, tuning=settings)
         results, call = model(*self.inputs), model._prepare(self.inputs, {})
 
         def timed() -> Mapping[str, float]:
@@ -90,7 +89,7 @@ class TemplateJob:
         from topi_ext import expr
 
         module, lowered, space = self.module(settings, device)
-        values = []
+        values: list[Any] = []
         for position, each in enumerate(lowered.parameters):
             shape: Any = [expr.constant(size) for size in each.sizes[0]] if each.sizes else [None]
             if self.inputs is not None:

@@ -35,7 +35,8 @@ def test_each_size_compiles_once_and_arrays_keep_their_kind(device, compiles):
     result = matmul(ts.array(a, device), ts.array(b, device))
     assert result.device == ts.device(device)
     assert_close([result.numpy()], [a @ b])
-    assert matmul(a, b, outputs=(into := np.zeros((40, 21), np.float32))) is into
+    into = np.zeros((40, 21), np.float32)
+    assert matmul(a, b, outputs=into) is into
     assert_close([into], [a @ b])
     assert len(compiles) == 2
 

@@ -209,6 +209,8 @@ class Formulas:
         found, tensor = self._positions(name, arguments.children), self._scope.tensors[name]
         at, margins = [], []
         for _, index, extent in found:
+            if type(index) is Var:
+                self.subscripts.append(Subscript(index, extent, is_guarded=True))
             is_known = self._ranges is not None and expr.is_positional(index)
             low, high = self._bounds.of(index) if is_known else (-math.inf, math.inf)
             if high - low > 2 * extent + 64:

@@ -89,7 +89,7 @@ class Definition:
 
 
 def _position(at: Node) -> int:
-    return at.start_pos if isinstance(at, Token) else getattr(at.meta, "start_pos", 0)
+    return getattr(at if isinstance(at, Token) else at.meta, "start_pos", 0)
 
 
 def _pointing(source: str, position: int, what: str) -> str:
