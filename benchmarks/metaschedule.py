@@ -26,10 +26,6 @@ from tvmsched.runtime import cpu
 from tvmsched.runtime.devices import packed
 
 
-class _OutOfTimeError(Exception):
-    pass
-
-
 def tuned(
     tensors: Sequence[te.Tensor], arrays: Sequence[np.ndarray], seconds: float
 ) -> Callable[[], object] | None:
@@ -43,7 +39,7 @@ def tuned(
 
     def measure(module: Any) -> Any:
         if time.monotonic() > deadline:
-            raise _OutOfTimeError
+            raise RuntimeError("out of time")  # its only way to be stopped
         try:
             built = tvm.tirx.build(module, target=target)
         except RuntimeError as error:
@@ -65,7 +61,7 @@ def tuned(
 
     logging.disable(logging.WARNING)
     callbacks = [ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()]
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_OutOfTimeError):
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(RuntimeError):
         ms.tune_tir(
             te.create_prim_func(list(tensors)),
             target,

@@ -23,11 +23,14 @@ _CHAINS = 4
 _WINDOW = 7
 # In operations.
 _LONG_FORMULA = 10
+# For a tuner: rows and vectors, as two digits.
+_TILES = 11, 12, 14, 18, 22, 23, 24, 33, 41, 42, 43, 44, 52, 61, 62, 64, 81, 82
 
 
 def emit(loops: Loops, nest: Nest, cpu: Cpu) -> None:
     lanes = lanes_for(nest, cpu)
     across = reduces_along_memory(nest, cpu)
+    tile_shape(nest, lanes)  # a tuner must learn of its knob, whichever way the rules go
     inner = 0 if across else 2
     with ExitStack() as outer:
         where = {
@@ -45,8 +48,8 @@ def lanes_for(nest: Nest, cpu: Cpu) -> int:
     last = {axis.var for axis in (*nest.axes[-1:], *nest.reduce_axes[-1:])}
     varying = [True, *(last & expr.variables(x) for x in expr.loads(*nest.expressions))]
     widths = [expr.element_bytes(str(b.dtype)) for b, v in zip(buffers, varying, strict=True) if v]
-    count = 1 if nest.reduce_axes else interleaving(nest.value)
-    return cpu.lanes(max(4, *widths)) * knobs.choose("vectors", count, (1, 2, 4))
+    count = 1 if nest.reduce_axes else knobs.choose("vectors", interleaving(nest.value), (1, 2, 4))
+    return cpu.lanes(max(4, *widths)) * count
 
 
 def interleaving(value: Expr) -> int:
@@ -140,8 +143,8 @@ def _last_two(nest: Nest) -> tuple[Axis, ...]:
 def tile_shape(nest: Nest, lanes: int) -> tuple[int, int]:
     height, width = _ruled_shape(nest, lanes)
     if nest.reduce_axes:
-        height = knobs.choose("tile_rows", height, (1, 2, 3, 4, 6, 8))
-        width = knobs.choose("tile_vectors", width // lanes, (1, 2, 3, 4)) * lanes
+        height, vectors = divmod(knobs.choose("tile", 10 * height + width // lanes, _TILES), 10)
+        width = vectors * lanes
     return height, width
 
 
@@ -240,6 +243,8 @@ def _steps(loops: Loops, nest: Nest) -> Iterator[Nest]:
     axis, *inner = nest.reduce_axes
     is_short = axis.is_fixed and axis.extent <= _WINDOW
     is_short &= not inner or typical_volume(nest.reduce_axes) <= 9
+    if axis.is_fixed and axis.extent <= 2 * _WINDOW and len(inner) < 2:
+        is_short = knobs.choose(f"unroll_{len(inner)}", is_short, (False, True))
     with loops.loop("k", axis.extent, ForKind.UNROLLED if is_short else ForKind.SERIAL) as k:
         step = nest.substitute({axis.var: k})
         # Innermost, a guard is cheaper left to fold away as the tile unrolls.
@@ -251,7 +256,8 @@ def _reduce_across_lanes(loops: Loops, nest: Nest, lanes: int) -> None:
     """One output: each lane reduces its share of the last axis, and then the lanes combine."""
     assert nest.reduction is not None
     *outer, last = nest.reduce_axes
-    size = 1 << (min(_CHAINS * lanes, last.typical).bit_length() - 1)
+    chains = knobs.choose("chains", _CHAINS, (1, 2, 4, 8))
+    size = 1 << (min(chains * lanes, last.typical).bit_length() - 1)
     totals = _Accumulators(loops, nest.reduction, size, lanes)
 
     def free_blocks() -> Iterator[tuple[Expr, int]]:
