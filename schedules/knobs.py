@@ -21,8 +21,9 @@ def choose(name: str, default: T, options: Iterable[T]) -> T:
     if (current := _current.get()) is None:
         return default
     (config, space), options = current, list(options)
-    space[name] = list(dict.fromkeys((*space.get(name, ()), *options)))
-    return config[name] if name in config and config[name] in options else default
+    plain = [list(x) if isinstance(x, tuple) else x for x in options]  # as JSON has them
+    space[name] = space.get(name, []) + [x for x in plain if x not in space.get(name, ())]
+    return options[plain.index(config[name])] if config.get(name) in plain else default
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ ENOUGH_TASKS = 64
 def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phase]:
     nest = vector.transposing(_reordered(nest))
     read = {access.source for access in expr.loads(*nest.sources)}
-    copies = read and knobs.choose("pack_inputs", False, (False, True))
+    copies = bool(read) and knobs.choose("pack_inputs", False, (False, True))
     is_across = nest.axes and not vector.reduces_along_memory(nest, cpu)
     nest, packings = repack(nest, {*read, *constants} if copies else constants if is_across else ())
     return [_phase(each, cpu) for each in (*packings, *_split_reduction(nest, cpu))]

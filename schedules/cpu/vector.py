@@ -23,8 +23,8 @@ _CHAINS = 4
 _WINDOW = 7
 # In operations.
 _LONG_FORMULA = 10
-# For a tuner: rows and vectors, as two digits.
-_TILES = 11, 12, 14, 18, 22, 23, 24, 33, 41, 42, 43, 44, 52, 61, 62, 64, 81, 82
+# For a tuner: rows and vectors.
+_TILES = [(i, j) for i in (1, 2, 3, 4, 6, 8) for j in (1, 2, 3, 4) if i * j <= 24]
 
 
 def emit(loops: Loops, nest: Nest, cpu: Cpu) -> None:
@@ -143,7 +143,7 @@ def _last_two(nest: Nest) -> tuple[Axis, ...]:
 def tile_shape(nest: Nest, lanes: int) -> tuple[int, int]:
     height, width = _ruled_shape(nest, lanes)
     if nest.reduce_axes:
-        height, vectors = divmod(knobs.choose("tile", 10 * height + width // lanes, _TILES), 10)
+        height, vectors = knobs.choose("tile", (height, width // lanes), _TILES)
         width = vectors * lanes
     return height, width
 

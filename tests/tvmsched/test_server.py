@@ -20,7 +20,7 @@ import tvmsched as ts
 from schedules import hardware
 from tests.nets import assert_close, devices_of, reference, small_cnn
 from tests.tvmsched.partition.test_automatic import FAST, SLOW, chain
-from tvmsched import cli, server, te
+from tvmsched import cli, server, te, tune
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
 
@@ -190,7 +190,9 @@ def test_through_a_tracker():
         with serving("--tracker", f"127.0.0.1:{tracker.port}", "--key", "board") as (_, device):
             assert device == f"rpc://127.0.0.1:{tracker.port}/board/cpu:0"
             net, proto = small_cnn()
-            net.check(proto.graph.output[0].name, devices=[device])
+            tuned = tune.model(ts.compile(proto), devices=device, trials=1)
+            assert len(tuned.curve) == 2
+            net.check(proto.graph.output[0].name, devices=[device], tuning=tuned)
     finally:
         tracker.terminate()
 

@@ -20,6 +20,8 @@ from tvmsched.runtime import archive, build
 _KIND, _VERSION = "cache entry", 1
 _SUFFIX = ".tvmc"
 SIZE_LIMIT = 1 << 30
+# For each folder that this process has measured: that, and what it has added since.
+_held: dict[Path, int] = {}
 
 
 def folder() -> Path:
@@ -56,19 +58,25 @@ def put(name: str, content: Any, blobs: Sequence[bytes]) -> None:
     path = folder() / (name + _SUFFIX)
     with contextlib.suppress(OSError), archive.replacing(path, durable=False) as stream:
         archive.write(stream, _KIND, _VERSION, {"key": name, "content": content}, blobs)
+        if path.parent in _held:
+            _held[path.parent] += stream.seek(0, os.SEEK_END)
 
 
 def trim() -> None:
     """Remove the least recently used entries beyond the size limit."""
+    if _held.get(here := folder(), SIZE_LIMIT) < SIZE_LIMIT:
+        return  # measuring it takes longer than a small compile
     entries = []
     with contextlib.suppress(OSError):
-        for path in folder().glob("*" + _SUFFIX):
+        for path in here.glob("*" + _SUFFIX):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))
-    total = 0
+    total = _held[here] = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > SIZE_LIMIT:
+        if total <= SIZE_LIMIT:
+            _held[here] = total
+        else:
             with contextlib.suppress(OSError):
                 path.unlink()

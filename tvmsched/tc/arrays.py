@@ -10,6 +10,7 @@ import numpy as np
 
 from tvmsched.errors import InputError, reason
 from tvmsched.runtime import arrays
+from tvmsched.runtime.plan import HOST
 
 
 def pytorch() -> Any:
@@ -37,9 +38,8 @@ def leader(values: Sequence[Any]) -> Any:
 
 
 def device_of(value: Any) -> str:
-    if is_torch(value) and value.device.type != "cuda":
-        return "cpu"
-    return "cpu" if value is None else str(value.device)
+    is_here = value is None or (is_torch(value) and not value.is_cuda)
+    return HOST if is_here else str(value.device)
 
 
 def like(result: np.ndarray, example: Any) -> Any:

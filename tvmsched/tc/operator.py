@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tvmsched import api, tune
+from tvmsched import api
 from tvmsched.errors import InputError
 from tvmsched.frontends.tc import lowering
 from tvmsched.frontends.tc.program import Program
 from tvmsched.frontends.tc.syntax import Definition
 from tvmsched.model import Model
 from tvmsched.runtime import devices, signature
+from tvmsched.runtime.plan import HOST
 from tvmsched.runtime.tuning import Settings
 from tvmsched.tc import arrays, autograd
 from tvmsched.tc.options import Factory, budget, settings
-from tvmsched.tune import Result, session
+from tvmsched.tune import Result, models, session
 
 _MOST_MODELS = 64
 
@@ -97,23 +98,23 @@ class Operator:
     ) -> Result:
         """Tune for these arrays or shapes, its gradient too if it trains, and use what is found."""
         limit, where = budget(seconds, trials, others), device or self._where(None, inputs)
-        given = self._bound(tune._arrays(self._specs, list(map(arrays.to_numpy, inputs))))
-        calls = [(self._model(given, {}, "cpu"), given)]
+        given = self._bound(models.inputs_for(self._specs, list(map(arrays.to_numpy, inputs))))
+        calls = [(self._model(given, {}, HOST), given)]
         if self._is_training and limit.trials != 0:
             heads = [np.ones_like(x) for x in calls[0][0](*given)]
             if self._backward:
                 more = self._backward._bound([*given, *heads][: len(self._backward._specs)])
-                calls.append((self._backward._model(more, {}, "cpu"), more))
-            elif found := self._gradient_call({}, "cpu", given, heads, [True] * len(given)):
+                calls.append((self._backward._model(more, {}, HOST), more))
+            elif found := self._gradient_call({}, HOST, given, heads, [True] * len(given)):
                 calls.append(found[:2])
-        result = tune._models(calls, where, limit, cache, search)
+        result = models.run(calls, where, limit, cache, search)
         self._settings = self._settings | settings(options) | result.settings
         return result
 
     def _where(self, device: Any, inputs: Sequence[Any]) -> str:
-        return str(
-            devices.device(device or self._device or arrays.device_of(arrays.leader(inputs)))
-        )
+        if device is None:
+            return self._device or arrays.device_of(arrays.leader(inputs))
+        return str(devices.device(device))
 
     def _bound(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         if len(inputs) != len(self._specs):
@@ -132,7 +133,7 @@ class Operator:
             source = Program(
                 self._definition.source, str(self._definition.name), steers, *more
             ).source()
-            pin = None if device == "cpu:0" else {"*": device}
+            pin = None if device == HOST else {"*": device}
             model = api.prepare(source, (), None, None, pin=pin, tuning=chosen)
             self._models = dict([*self._models.items(), (key, model)][-_MOST_MODELS:])
         return model

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from schedules import knobs
 from tvmsched.errors import InputError
 from tvmsched.model import Model
-from tvmsched.runtime import saved, signature, tuning
-from tvmsched.tune import session
-from tvmsched.tune.jobs import ModelJob, TemplateJob
+from tvmsched.runtime.tuning import settings
+from tvmsched.tune import models, session
+from tvmsched.tune.jobs import TemplateJob
 from tvmsched.tune.result import Result
 
 if TYPE_CHECKING:
@@ -37,44 +35,14 @@ def model(
     """
     if not isinstance(compiled, Model):
         raise InputError(f"tune.model takes what ts.compile returns, not {type(compiled).__name__}")
-    return _models([(compiled, inputs)], devices, session.Budget(seconds, trials), cache, search)
-
-
-def _arrays(specs: Sequence[signature.Input], given: Sequence[Any]) -> list[Any]:
-    """A tuple stands for an array of that shape."""
-    if not given and all(spec.is_fixed for spec in specs):
-        given = [spec.shape for spec in specs]
-    if len(given) != len(specs):
-        raise InputError(
-            f"give an array or a shape for each of: {', '.join(x.name for x in specs)}"
-        )
-    for shape in (x for x in given if isinstance(x, tuple)):
-        if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
-            raise InputError(f"a shape is made of integers, not {shape!r}")
-    pairs = zip(specs, given, strict=True)
-    return [signature.made_up(spec, x, 0) if isinstance(x, tuple) else x for spec, x in pairs]
-
-
-def _models(
-    calls: Sequence[tuple[Model, Sequence[Any]]],
-    devices: Any,
-    budget: session.Budget,
-    cache: Any,
-    search: str,
-) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = []
-        for number, (each, inputs) in enumerate(calls):
-            arrays = signature.bind(each.inputs, _arrays(each.inputs, inputs), {})
-            saved.save(path := Path(folder, f"{number}.tvms"), each._source, ())
-            jobs.append(ModelJob(str(path), arrays, each.threads))
-        return session.run(jobs, devices, budget, cache, search)
+    return models.run([(compiled, inputs)], devices, session.Budget(seconds, trials), cache, search)
 
 
 def knob(name: str, options: Iterable[Any]) -> Any:
-    """In a template, one of some numbers or strings: the first, unless a tuner says otherwise."""
+    """In a template, one of some numbers, strings or tuples: the first, unless it is tuned."""
     options = list(options) if isinstance(options, Iterable) else []
-    is_plain = all(isinstance(each, int | float | str) for each in options)
+    parts = (part for each in options for part in (each if isinstance(each, tuple) else [each]))
+    is_plain = all(isinstance(part, int | float | str) for part in parts)
     if not (isinstance(name, str) and options and is_plain):
         raise InputError('knob takes a name and numbers or strings, as in knob("tile", [8, 16])')
     return knobs.choose(name, options[0], options)
@@ -101,7 +69,4 @@ def template(
 
 def build(function: Callable[..., Any], *args: Any, tuning: Any, device: Any = "cpu") -> Module:
     """`ts.build` of a template, with the knobs that a log or a result has for it."""
-    return TemplateJob(function, args).module(_settings(tuning), str(device))[0]
-
-
-_settings = tuning.settings
+    return TemplateJob(function, args).module(settings(tuning), str(device))[0]

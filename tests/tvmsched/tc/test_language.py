@@ -92,6 +92,24 @@ def test_grouped_convolution_in_three_dimensions():
     assert_close([op(x, w)], [np.float32([due])])
 
 
+def test_outputs_that_later_statements_read_and_update():
+    source = """
+        def norm(float(N, C, H) I, float(C) before) -> (O, running, mean, int32(N, C, H) whole) {{
+            mean(c) +=! I(rn, c, rh)
+            mean(c) = mean(c) / (N * H)
+            running(c) = (1 - {rate}) * before(c) + {rate} * mean(c)
+            spread(c) +=! (pow(I(n, c, h) - running(c), 2) + {least}) / (N * H)
+            O(n, c, h) = (I(n, c, h) - running(c)) * rsqrt(spread(c))
+            whole(n, c, h) = int32(O(n, c, h) + {rate})
+        }}
+    """
+    x, before = floats(6, 4, 50), floats(4)
+    results = tc.define(source, name="norm", constants={"rate": 0.25, "least": 1e-5})(x, before)
+    running = 0.75 * before + 0.25 * (mean := x.mean((0, 2)))
+    out = (rest := x - running[:, None]) / np.sqrt((rest**2 + 1e-5).mean((0, 2)))[:, None]
+    assert_close(results, [out, running, mean, (out + 0.25).astype(np.int32)])
+
+
 def test_scalars_and_several_outputs(compiles):
     op = one(
         "S +=! A(i) O(i) = alpha * A(s * i) + S / N", "float(N) A, float alpha, int32 s", "S, O"
@@ -132,6 +150,10 @@ def test_functions():
         "isnan(x)": x != x,
         "sin(M_PI * x)": np.sin(math.pi * x),
     }
+    names = "asinh sinh floor trunc rint isinf".split()
+    due |= {f"{name}(3 * x)": getattr(np, name)(3 * x) for name in names}
+    due |= {"acosh(x + 1)": np.acosh(x + 1), "exp10(x)": 10**x, "fma(x, x, 2)": x * x + 2}
+    due |= {"fdim(x, 0.3)": (x - 0.3).clip(0), "sigmoid(x)": scipy.special.expit(x)}
     body = " ".join(f"O{i}(i) = {each} where x = A(i)" for i, each in enumerate(due))
     assert_close(one(body, outputs=", ".join(f"O{i}" for i in range(len(due))))(x), due.values())
 
@@ -180,6 +202,7 @@ def test_bad_calls():
         (lambda: matmul(floats(2, 2), floats(2, 2), outputs=floats(2)), r"is float32\[2, 2\]"),
         (lambda: matmul(floats(2, 2), floats(2, 2), options="fast"), "no preset"),
         (lambda: tc.define(MATMUL, name="other"), "but: matmul"),
+        (lambda: one("O(i) = W(i)", "float(W) W"), "both a size and a tensor"),
         (lambda: tc.define(MATMUL, constants={}), "braces"),
     ):
         with pytest.raises(ts.Error, match=message):

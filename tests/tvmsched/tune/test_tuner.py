@@ -97,7 +97,7 @@ def test_a_log_is_used_and_saved_with_the_model(tmp_path):
 
 def test_logs_of_each_version(tmp_path):
     (config,) = tuning.settings(Path(__file__).with_name("version1.jsonl")).values()
-    assert config == {"tile": 62, "reduce_in_lanes": False}
+    assert config == {"tile": [6, 2], "reduce_in_lanes": False}
     for text, message in (('{"version": 2}', "version 2: upgrade"), ("a\nb", "not a tuning log")):
         (tmp_path / "log").write_text(text)
         with pytest.raises(ts.ModelError, match=message):

@@ -162,7 +162,7 @@ class Formulas:
             raise self._mistake(name, f"{name} is neither a tensor nor a function{hint}")
         count, apply = function
         if len(given) != count:
-            raise self._mistake(name, f"{name} takes {count} of them, not {len(given)} arguments")
+            raise self._mistake(name, f"{name} takes {count} argument(s), not {len(given)}")
         return apply(list(map(self.value, given)))
 
     def _positions(self, name: Node, given: Sequence[Node]) -> list[tuple[Node, Expr, int]]:

@@ -75,6 +75,8 @@ def lower(definition: Definition, inputs: Sequence[te.Tensor], steers: Mapping[s
 def _bind_sizes(scope: Scope, shaped: Sequence[tuple[Declaration, Sequence[int]]]) -> None:
     sizes = [(x, *pair) for x, shape in shaped for pair in zip(x.shape or (), shape, strict=False)]
     for _, size, extent in sizes:
+        if size.data == "name" and getattr(scope.tensors.get(size.children[0]), "ndim", 0):
+            raise scope.definition.mistake(size, "this is both a size and a tensor: rename one")
         if size.data == "name" and not scope.has(size.children[0]):
             scope.numbers[size.children[0]] = values.weak(extent)
     for each, size, extent in sizes:
