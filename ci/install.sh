@@ -9,4 +9,4 @@ if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --no-install-recommends "${packages[@]}"
 fi
 python3 -m venv "$1"
-"$1/bin/pip" install --quiet --editable ".[test,lint,tutorials]"
+"$1/bin/pip" install --quiet --no-compile --editable ".[test,lint,tutorials]"

@@ -1,4 +1,5 @@
 import os
+import zlib
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,31 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 from schedules import hardware
 
 pytest.register_assert_rewrite("tests.nets")
+
+
+_CPUS = ["avx512", "avx2", "neon", "tiny-caches"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="every seed, on every kind of CPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each case runs on two of the four kinds of CPU, and other seeded tests on half the seeds."""
+
+    def is_kept(item):
+        if item.get_closest_marker("thorough"):
+            return False
+        given = getattr(item, "callspec", None)
+        if given and "any_cpu" in given.params:
+            cpu = given.params["any_cpu"]
+            case = item.name.replace(cpu, "").encode()
+            return (zlib.crc32(case) + _CPUS.index(cpu)) % 2 == 0
+        return not given or given.params.get("seed", 0) % 2 == 0
+
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+        items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -26,7 +52,7 @@ def cache_dir(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture(params=["avx512", "avx2", "neon", "tiny-caches"])
+@pytest.fixture(params=_CPUS)
 def any_cpu(request, monkeypatch):
     """Schedule for each kind of CPU in turn.
 

@@ -57,6 +57,7 @@ def test_wholly_on_a_gpu(case, kind):
 
 
 @pytest.mark.requires_device("opencl")
+@pytest.mark.thorough
 def test_under_random_pins(case):
     proto, compile_, feed, expected = case
     names = [node.name or f"{node.op_type}_{i}" for i, node in enumerate(proto.graph.node)]

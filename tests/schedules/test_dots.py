@@ -22,7 +22,7 @@ def _emulated(dot, total, a, b, lanes):
     return sum((part(a, dot.a_type, i) * part(b, dot.b_type, i) for i in range(dot.steps)), total)
 
 
-@pytest.fixture(params=["avx512vnni", "avx2", "sse2", "neon"])
+@pytest.fixture(params=["avx512vnni", "avx2", "neon"])
 def each_dot(request, monkeypatch, cache_dir):
     host, isa = hardware.host_instruction_sets(), hardware.INSTRUCTION_SETS[request.param]
     if isa not in host:

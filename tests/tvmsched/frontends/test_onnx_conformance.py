@@ -13,11 +13,12 @@ TEXT = conformance.PAGE.read_text()
 
 
 @pytest.mark.parametrize("operator", conformance.SUPPORTED)
-def test_node_cases(operator):
+def test_node_cases(operator, pytestconfig):
     refused = conformance.refused(operator)
     if f"onnx {onnx.__version__}," in TEXT:
         assert conformance.row(operator, refused) in TEXT.splitlines()
-    for case in conformance.cases()[operator] if PARAMETERS.get(operator) else ():
+    step = 1 if pytestconfig.getoption("thorough") else 4
+    for case in conformance.cases()[operator][::step] if PARAMETERS.get(operator) else ():
         if case.name.removeprefix("test_") not in refused:
             assert conformance.passes(case, constant_parameters=True)
 
