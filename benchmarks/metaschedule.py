@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import logging
 import math
 import tempfile
@@ -30,6 +31,7 @@ def tuned(
     tensors: Sequence[te.Tensor], arrays: Sequence[np.ndarray], seconds: float
 ) -> Callable[[], object] | None:
     """A call of the fastest candidate, if any ran."""
+    importlib.import_module("tvm.s_tir.tensor_intrin")  # slow, and no part of the budget
     level = hardware.host_cpu().isa.llvm_cpu
     target = tvm.target.Target({"kind": "llvm", "mcpu": level, "num-cores": cpu.usable_cores()})
     values, deadline = list(map(tvm.runtime.tensor, arrays)), time.monotonic() + seconds
