@@ -283,5 +283,12 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [condition]
 
 
+def under(conditions: Sequence[Expr], value: Expr) -> Expr:
+    """Zero unless all hold. Each is evaluated only if those before it do."""
+    for condition in reversed(conditions):
+        value = tirx.if_then_else(condition, value, tirx.const(0, dtype_of(value)))
+    return value
+
+
 def ceil_div(a: Extent, b: Extent) -> Extent:
     return (a + b - 1) // b

@@ -60,15 +60,9 @@ def gradients(
         )
         for read, value, when in reads if all(domain.values()) else ():
             source, *at = read.args
-            term = _Term(domain, [x.astype(expr.INDEX) for x in at], _under(when, value))
+            term = _Term(domain, [x.astype(expr.INDEX) for x in at], expr.under(when, value))
             parts[tensors.key(source)].append(_accumulated(term, shape_of(source)))
     return list(map(total, inputs))
-
-
-def _under(conditions: Sequence[Expr], value: Expr) -> Expr:
-    for condition in reversed(conditions):
-        value = tirx.if_then_else(condition, value, tirx.const(0, expr.dtype_of(value)))
-    return value
 
 
 def _summed(value: Expr, kept: Domain, summed: Domain, reduce: Any = te.sum) -> te.Tensor:
@@ -107,7 +101,7 @@ def _opened(tensor: te.Tensor, head: te.Tensor) -> tuple[Domain, Expr, Expr, lis
     summed = {var: extent for var, extent in domain.items() if var not in kept}
     zero, one = (tirx.const(x, str(tensor.dtype)) for x in (0, 1))
     is_special = tirx.EQ(formula, zero if kind is tirx.Mul else tensor(*at))
-    count = _summed(_under([*conditions, is_special], one), kept, summed)(*at)
+    count = _summed(expr.under([*conditions, is_special], one), kept, summed)(*at)
     if kind is not tirx.Mul:  # ties share it
         return domain, formula, tirx.Div(head(*at), count), [*conditions, is_special]
     # The product of the others, without dividing by a zero.
@@ -198,7 +192,7 @@ def _accumulated(term: _Term, shape: Sequence[int]) -> te.Tensor:
     analyzer = _analyzer({**kept, **term.domain})
     tests = [x for x in map(analyzer.simplify, tests) if expr.constant(x) != 1]
     value = _spread(term.value, spread, {**kept, **term.domain}, bool(tests))
-    return _summed(_under([expr.conjunction(tests)] if tests else [], value), kept, term.domain)
+    return _summed(expr.under([expr.conjunction(tests)] if tests else [], value), kept, term.domain)
 
 
 def _spread(
@@ -216,7 +210,7 @@ def _spread(
             _, step, extent = spread[var]
             tests += [place >= 0, place < step * extent, tirx.EQ(place % step, expr.index(0))]
         root = expr.substitute(root, {var: x // spread[var][1] for var, x in places.items()})
-        return _under([expr.conjunction(tests)] if tests else [], root)
+        return expr.under([expr.conjunction(tests)] if tests else [], root)
 
     places = {var: place for var, (place, _, _) in spread.items()}
     is_product = type(value) is tirx.Mul and tensors.is_read(value.a) and not is_guarded

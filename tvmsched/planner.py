@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from tvm.tirx import Var
 
 import schedules.cpu
 import schedules.gpu
-from schedules import hardware, knobs
+from schedules import knobs
 from schedules.hardware import Cpu, Gpu
 from schedules.loops import SIZES
 from schedules.program import Argument, Scheduled
@@ -21,6 +20,7 @@ from tvmsched.codegen import device_kernels, llvm
 from tvmsched.codegen.formulas import Formulas
 from tvmsched.graph.fusion import Kernel
 from tvmsched.graph.operators import Dataflow, Value
+from tvmsched.runtime import tuning
 from tvmsched.runtime.memory import aligned
 from tvmsched.runtime.plan import CONSTANT, HOST, Buffer, Launch, Step, is_cpu
 from tvmsched.runtime.saved import Request
@@ -88,8 +88,7 @@ class Planner:
         layouts = [(x.order, self.buffers[x.buffer].kind in CONSTANT) for x in homes]
         target = self._targets.get(step.device)
         what = ir.save_json([list(inputs.values()), outputs]), layouts, kernel.row_major
-        digest = hashlib.sha256(ascii((*what, self._request.exact)).encode()).hexdigest()
-        workload = f"{digest[:32]} on {hardware.summary(target or self._cpu)}"
+        workload = tuning.workload(ascii((*what, self._request.exact)), target or self._cpu)
         if (key := (workload, target)) not in self._scheduled:
             arguments = [Argument(x, *how) for x, how in zip(inputs.values(), layouts, strict=True)]
             with knobs.set_to(self._request.tuning.get(workload, {})) as space:

@@ -24,10 +24,12 @@ ENOUGH_TASKS = 64
 
 def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phase]:
     nest = vector.transposing(_reordered(nest))
-    read = {access.source for access in expr.loads(*nest.sources)}
-    copies = bool(read) and knobs.choose("pack_inputs", False, (False, True))
     is_across = nest.axes and not vector.reduces_along_memory(nest, cpu)
-    nest, packings = repack(nest, {*read, *constants} if copies else constants if is_across else ())
+    packed = set(constants if is_across else ())
+    read = {access.source for access in expr.loads(*nest.sources)}
+    if len(read) > 0 and knobs.choose("pack_inputs", False, (False, True)):
+        packed = {*read, *constants}
+    nest, packings = repack(nest, packed)
     return [_phase(each, cpu) for each in (*packings, *_split_reduction(nest, cpu))]
 
 

@@ -22,7 +22,8 @@ class Sums:
         self.loops, self.rows, self.lanes = loops, rows, lanes
         self.width = ceil_div(columns, lanes) * lanes
         self.buffer = loops.local("acc", rows * self.width, dtype)
-        self.add(lambda *_: tirx.const(0, dtype), onto=False)
+        for _, _, total in self.cells():
+            loops.store(self.buffer, total.indices[0], tirx.const(0, dtype))
 
     def cells(self, columns: int | None = None) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Each row and column, and its sum."""
@@ -30,10 +31,9 @@ class Sums:
             for j in self.loops.vectors(columns or self.width, self.lanes, ForKind.UNROLLED):
                 yield i, j, expr.load(self.buffer, i * self.width + j)
 
-    def add(self, term: Callable[[Expr, Expr], Expr], *, onto: bool = True) -> None:
+    def add(self, term: Callable[[Expr, Expr], Expr]) -> None:
         for i, j, total in self.cells():
-            value = tirx.Add(term(i, j), total) if onto else term(i, j)
-            self.loops.store(self.buffer, total.indices[0], value)
+            self.loops.store(self.buffer, total.indices[0], tirx.Add(term(i, j), total))
 
 
 def unrolling(*extents: Extent) -> int:

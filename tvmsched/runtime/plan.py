@@ -16,6 +16,8 @@ Shape = tuple[int, ...]
 
 HOST = "cpu:0"
 CONSTANT = frozenset(("weight", "literal", "derived"))
+OUT_OF_RANGE = "index {value} is out of range for an axis of size {size}"
+"""The fault of a Check on indices."""
 
 
 def is_cpu(device: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
@@ -11,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from schedules import hardware
 from tvmsched.errors import InputError, ModelError, reason
 from tvmsched.runtime.archive import as_path
 
@@ -41,6 +43,10 @@ class Trial:
 
     def line(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}) + "\n"
+
+
+def workload(what: str, target: hardware.Cpu | hardware.Gpu) -> str:
+    return f"{hashlib.sha256(what.encode()).hexdigest()[:32]} on {hardware.summary(target)}"
 
 
 def winners(trials: Iterable[Trial]) -> dict[str, Trial]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from schedules import hardware, knobs
 from tvmsched import api
 from tvmsched.errors import ScheduleError
-from tvmsched.runtime import arrays, devices, saved, signature
+from tvmsched.runtime import arrays, devices, saved, signature, tuning
 from tvmsched.runtime.archive import as_path
 from tvmsched.runtime.tuning import Settings
 
@@ -74,9 +73,8 @@ class TemplateJob:
     def workload(self, device: str) -> str:
         """It is known by the loops that it gives with its knobs left alone."""
         if device not in self._workloads:
-            digest = hashlib.sha256(repr(self._lowered({})[0]).encode()).hexdigest()
             target = devices.device(device)._describe() or hardware.host_cpu()
-            self._workloads[device] = f"{digest[:32]} on {hardware.summary(target)}"
+            self._workloads[device] = tuning.workload(repr(self._lowered({})[0]), target)
         return self._workloads[device]
 
     def module(self, settings: Settings, device: str) -> tuple[Any, Any, knobs.Space]:

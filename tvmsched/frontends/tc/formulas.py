@@ -19,7 +19,7 @@ from tvmsched.frontends.tc import values
 from tvmsched.frontends.tc.ranges import Bounds, Subscript
 from tvmsched.frontends.tc.syntax import TYPES, Definition, Node
 from tvmsched.frontends.tc.values import Value
-from tvmsched.runtime.plan import Check
+from tvmsched.runtime.plan import OUT_OF_RANGE, Check
 
 _MOST_TERMS, _MOST_DEPTH = 5000, 120
 
@@ -187,8 +187,7 @@ class Formulas:
             if self._ranges is not None and not expr.is_positional(index):
                 if not extent:
                     raise self._misfit(node, f"{name} is empty, so no index into it is valid")
-                fault = "index {value} is out of range for an axis of size {size}"
-                self._check(node, index, extent - 1, fault)
+                self._check(node, index, extent - 1, OUT_OF_RANGE)
                 index = transform.clamp(index, extent)
             elif self._ranges is not None:
                 low, high = self._bounds.of(index, self._conditions)
@@ -223,8 +222,7 @@ class Formulas:
         """Refuse a call in which it is ever outside `0..most`."""
         if self._ranges is None:
             return
-        for condition in reversed(self._conditions):
-            value = tirx.if_then_else(condition, value, expr.index(0))
+        value = expr.under(self._conditions, value)
         used = {var: span for var, span in self._ranges.items() if var in expr.variables(value)}
         check = Check(0, most, fault, self._scope.definition.where(node).replace("\n", "\n "))
         self._scope.checks.append((tabulated(value, used), check))

@@ -16,6 +16,7 @@ from topi_ext.transform import Span
 from tvmsched.frontends.onnx.node import Node, constant, converts
 from tvmsched.frontends.onnx.operators.shapes import along
 from tvmsched.graph.graph import shape_of
+from tvmsched.runtime.plan import OUT_OF_RANGE
 
 _REDUCTIONS: dict[str, serial.Combine] = {
     "none": lambda _, new: new,
@@ -24,13 +25,12 @@ _REDUCTIONS: dict[str, serial.Combine] = {
     "max": lambda old, new: extremum(tirx.Max, old, new),
     "min": lambda old, new: extremum(tirx.Min, old, new),
 }
-_OUT_OF_RANGE = "index {value} is out of range for an axis of size {size}"
 
 
 def _safe(node: Node, indices: relax.Expr, extent: Extent) -> relax.Expr:
     """`indices`, from the second input, counted from the front and within bounds."""
     node.require(extent > 0 or 0 in shape_of(indices), "it indexes an axis that is empty")
-    node.check_range(1, indices, -extent, extent - 1, _OUT_OF_RANGE)
+    node.check_range(1, indices, -extent, extent - 1, OUT_OF_RANGE)
     if isinstance(indices, ir.GenericConst):
         array = indices.value.numpy().astype(np.int64)
         if sizes.is_fixed(extent) or not (array < 0).any():
