@@ -11,7 +11,7 @@ from tvm.tirx import Expr, Var
 
 from schedules.nest import Axis, Reduction, analyzer_over, is_plain_addition
 from schedules.translate import Translator, Values, exact_identity
-from topi_ext import expr, sizes, tensors
+from topi_ext import expr, nn, sizes, tensors
 from topi_ext.transform import shape_of
 
 
@@ -96,7 +96,8 @@ class Inliner(Translator):
         operands = tuple(Var("term", each.ty) for each in identities)
         names = dict(zip((*combiner.lhs, *combiner.rhs), (*results, *operands), strict=True))
         updates = tuple(expr.substitute(update, names) for update in combiner.result)
-        self.reduction = Reduction(axes, sources, tuple(identities), results, operands, updates)
+        parts = axes, sources, tuple(identities), results, operands, updates
+        self.reduction = Reduction(*parts, is_ordered=tensor.op.tag == nn.IN_ORDER)
         self.reduced = tensor
         return results[node.value_index].astype(expr.dtype_of(node))
 

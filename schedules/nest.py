@@ -79,6 +79,7 @@ class Reduction:
     """The running values in `updates`, and the final ones in the nest's value."""
     operands: tuple[Var, ...]
     updates: tuple[Expr, ...]
+    is_ordered: bool = False
 
     def combine(self, running: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
         values = dict(zip(self.results, running, strict=True))
@@ -118,6 +119,11 @@ class Nest:
     @property
     def reduce_axes(self) -> tuple[Axis, ...]:
         return self.reduction.axes if self.reduction else ()
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether its reduction may be neither reordered nor split."""
+        return bool(self.reduction and self.reduction.is_ordered)
 
     @property
     def sources(self) -> tuple[Expr, ...]:
@@ -277,4 +283,4 @@ def by_stride(axes: Sequence[Axis], access: Expr | None) -> list[Axis]:
 
 
 def _in_memory_order(nest: Nest) -> list[Axis]:
-    return by_stride(nest.reduce_axes, nest.main_load())
+    return by_stride(nest.reduce_axes, None if nest.is_ordered else nest.main_load())

@@ -12,7 +12,7 @@ from topi_ext import expr
 def in_parts(nest: Nest, count: int) -> list[Nest]:
     """Nests that reduce about `count` parts of the first axis, and then the parts."""
     reduction = nest.reduction
-    if reduction is None or len(reduction.results) > 1 or not reduction.axes:
+    if reduction is None or len(reduction.results) > 1 or not reduction.axes or nest.is_ordered:
         return [nest]
     axis = reduction.axes[0]
     count = min(count, axis.extent) if axis.is_fixed else 0

@@ -44,7 +44,8 @@ def match(nest: Nest, constants: Collection[Var]) -> Product | None:
         packed = typical_volume((*found.batch, *found.n, *nest.reduce_axes))
         # Packing on every call pays only if enough rows use the result.
         if is_constant or typical_volume(found.m) >= 4:
-            is_compact = packed <= sum(map(expr.typical_size, sources))
+            room = max(sum(map(expr.typical_size, sources)), typical_volume(nest.axes))
+            is_compact = packed <= room
             rank = (is_compact, is_constant, found.n[-1] is nest.axes[-1])
             if rank >= best_rank:
                 best, best_rank = found, rank

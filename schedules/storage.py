@@ -25,6 +25,10 @@ from topi_ext.transform import shape_of
 
 # A tensor read in more ways than this is stored, however cheap: inlining would multiply code.
 _MOST_COPIES = 4
+# Reshapes with transposes between them may not cancel, and each multiplies the length of an index.
+_MOST_SHUFFLES = 4
+# So does each reflection or look-up, by as often as it names the index.
+_MOST_REPEATS = 32
 
 
 @dataclass
@@ -38,8 +42,16 @@ class _Demand:
     conditional: bool = False
     reread: bool = False
     """It is a factor of a reduction, and the same element serves several outputs."""
+    gathered: bool = False
+    """Its indices come from data."""
     divided: bool = False
-    """Its indices come from a division by a free size."""
+    """Its indices come from a division of data, or by a free size."""
+    shuffles: int = 0
+    """How often its indices have been divided and then rearranged."""
+    reshaped: bool = False
+    """They have been divided since."""
+    repeats: int = 1
+    """How often reflections and look-ups have made its indices name one of the reader's."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +90,12 @@ def _needs_memory(tensor: te.Tensor, size: int, demand: _Demand, reducing: set[K
     if len(demand.paths) > _MOST_COPIES:
         return True
     nodes = list(expr.walk(body_of(tensor)))
-    if demand.divided and _divides(*nodes):
+    if demand.divided and _divides(nodes, demand):
         return True  # such divisions seldom cancel, and each would repeat all those before it
+    if demand.shuffles >= _MOST_SHUFFLES and _divisions(nodes):
+        return True
+    if demand.repeats > _MOST_REPEATS and any(_repeats(x) > 1 for x in nodes if is_read(x)):
+        return True
     if is_view(tensor):
         return demand.reread and any(map(expr.branches, nodes))
     is_costly = any(
@@ -88,8 +104,21 @@ def _needs_memory(tensor: te.Tensor, size: int, demand: _Demand, reducing: set[K
     return demand.evaluations > size or (is_costly and len(demand.paths) > 1)
 
 
-def _divides(*nodes: Expr) -> bool:
-    return any(isinstance(x, tirx.FloorDiv | tirx.FloorMod) and sizes.variables(x.b) for x in nodes)
+def _divisions(nodes: Iterable[Expr]) -> list[Expr]:
+    return [x for x in nodes if isinstance(x, tirx.FloorDiv | tirx.FloorMod)]
+
+
+def _repeats(read: Expr) -> int:
+    nodes = list(expr.walk(*read.args[1:]))
+    if not any(isinstance(x, ir.Call | tirx.Select | tirx.Min | tirx.Max) for x in nodes):
+        return 1
+    most = max(Counter(x for x in nodes if type(x) is tirx.Var).values(), default=1)
+    # An index that is read is inlined too, with its own tests of range.
+    return most * (3 if any(map(is_read, nodes)) else 1)
+
+
+def _divides(nodes: Iterable[Expr], demand: _Demand) -> bool:
+    return any(demand.gathered or sizes.variables(x.b) for x in _divisions(nodes))
 
 
 def _reads(node: Expr, conditional: bool = False) -> Iterator[tuple[Expr, bool]]:
@@ -106,6 +135,7 @@ def _pass_on(tensor: te.Tensor, demands: dict[Key, _Demand], storage: Storage) -
     steps = _typical_volume(tensor.op.reduce_axis)
     summed = {axis.var for axis in tensor.op.reduce_axis}
     axes = [axis.var for axis in tensor.op.axis if _typical_volume([axis]) > 1]
+    named = expr.bound(body_of(tensor))
     for read, conditional in _reads(body_of(tensor)):
         source, *indices = read.args
         demand = demands.setdefault(key(source), _Demand())
@@ -117,7 +147,13 @@ def _pass_on(tensor: te.Tensor, demands: dict[Key, _Demand], storage: Storage) -
         demand.paths |= own.paths if in_step else {(path, turn) for path in own.paths}
         demand.readers |= own.readers
         demand.evaluations = max(demand.evaluations, own.evaluations * steps)
-        demand.divided |= own.divided or _divides(*expr.walk(*indices))
+        nodes = list(expr.walk(*indices))
+        demand.gathered |= own.gathered or any(is_read(x) or x in named for x in nodes)
+        demand.divided |= own.divided or _divides(nodes, own)
+        is_turned = not (in_step or _divisions(nodes))
+        demand.shuffles = max(demand.shuffles, own.shuffles + (own.reshaped and is_turned))
+        demand.reshaped |= not is_turned and (own.reshaped or not in_step)
+        demand.repeats = max(demand.repeats, own.repeats * _repeats(read))
         demand.conditional |= own.conditional or conditional
         stepping = {var for each in indices for var in expr.linear(each).strides}
         is_reread = is_reduction(tensor) and not stepping.issuperset(axes)

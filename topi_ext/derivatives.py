@@ -24,6 +24,7 @@ _SLOPES: dict[str, Callable[[Expr, Expr, Number], Expr]] = {
     "cos": lambda x, _, c: Mul(c(-1), tirx.sin(x)),
     "cosh": lambda x, _, c: tirx.sinh(x),
     "erf": lambda x, _, c: Mul(c(2 / math.sqrt(math.pi)), tirx.exp(Mul(Mul(x, x), c(-1)))),
+    "erfc": lambda x, y, c: Mul(c(-1), _SLOPES["erf"](x, y, c)),
     "exp": lambda _, y, c: y,
     "exp10": lambda _, y, c: Mul(y, c(math.log(10))),
     "exp2": lambda _, y, c: Mul(y, c(math.log(2))),
@@ -69,8 +70,13 @@ def _heads(node: Expr, head: Expr) -> Sequence[Expr]:
 
     kind, (a, *others) = type(node), expr.children(node)
     name = node.op.name.removeprefix("tirx.") if kind is ir.Call else kind.__name__
+    name = "fmod" if kind is tirx.Mod else name
     if kind is tirx.Cast:
         return [head.astype(expr.dtype_of(a))] if expr.is_float(a) else []
+    if name == "call_pure_extern":  # its first argument is the function's name
+        if a.value not in _SLOPES:
+            raise ValueError(f"{a.value} has no derivative")
+        return [head, Mul(head, _SLOPES[a.value](others[0], node, c))]
     if name in _STEPS:
         return []
     if name in _SLOPES:

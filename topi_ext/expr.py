@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm import ir, te, tirx
+from tvm import ir, sym, te, tirx
 from tvm.tirx import Expr, Var
 
 from topi_ext import sizes
@@ -25,6 +25,14 @@ Index = Any
 """An int, a free size or an int64 expression."""
 
 index = sizes.to_tir
+
+
+def analyzer(ranges: Mapping[Var, tuple[Index, Index]]) -> sym.Analyzer:
+    """It knows where each variable starts and stops."""
+    made = sym.Analyzer()
+    for var, (start, stop) in ranges.items():
+        made.bind(var, ir.Range(index(start), index(stop)))
+    return made
 
 
 def index_var(name: str) -> Var:

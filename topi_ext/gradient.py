@@ -1,4 +1,4 @@
-"""Reverse-mode gradients of tensor expressions with fixed sizes.
+"""Reverse-mode gradients of tensor expressions.
 
 A read adds to the gradient of its tensor at the place that it reads. Where the subscripts can be
 solved for the loops' variables, that is a sum like any other, and is scheduled as one. Otherwise,
@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm import ir, sym, te, tirx
+from tvm import sym, te, tirx
 from tvm.tirx import Expr, Var
 
-from topi_ext import derivatives, expr, nn, serial, tensors, transform
+from topi_ext import derivatives, expr, nn, serial, sizes, tensors, transform
 from topi_ext.transform import shape_of
 
 Domain = Mapping[Var, int]
@@ -128,10 +128,7 @@ class _Term:
 
 
 def _analyzer(domain: Domain) -> sym.Analyzer:
-    analyzer = sym.Analyzer()
-    for var, extent in domain.items():
-        analyzer.bind(var, ir.Range(expr.index(0), expr.index(extent)))
-    return analyzer
+    return expr.analyzer({var: (0, extent) for var, extent in domain.items()})
 
 
 def _linear(term: _Term) -> _Term:
@@ -187,7 +184,8 @@ def _accumulated(term: _Term, shape: Sequence[int]) -> te.Tensor:
         else:
             tests += [rest >= 0, rest < extent]
             term = term.changed(var, rest)
-    if not expr.variables(*tests, *(x for x, _, _ in spread.values())) <= {*kept, *term.domain}:
+    roots = [*tests, *(x for x, _, _ in spread.values())]
+    if not expr.variables(*roots) <= {*kept, *term.domain, *sizes.variables(*roots)}:
         return _scattered(whole, shape)
     analyzer = _analyzer({**kept, **term.domain})
     tests = [x for x in map(analyzer.simplify, tests) if expr.constant(x) != 1]

@@ -38,7 +38,10 @@ def native_extremum(pick: type[Max] | type[Min], a: Expr, b: Expr) -> Expr:
     for bound, x in ((a, b), (b, a)):
         if isinstance(bound, tirx.FloatImm) and bound.value == bound.value:
             return pick(bound, x)
-    return shared(a, lambda a: Select(isnan(a), a, pick(a, b)))
+    # All bits set is a NaN, and choosing it takes an OR where any other takes a blend.
+    dtype = str(a.ty.dtype)
+    nan = tirx.reinterpret(dtype, tirx.IntImm(dtype.replace("float", "int"), -1))
+    return shared(a, lambda a: Select(isnan(a), nan, pick(a, b)))
 
 
 def expm1(x: Expr) -> Expr:
@@ -50,6 +53,11 @@ def expm1(x: Expr) -> Expr:
         return Select(tirx.abs(x) < one, near, u - one)
 
     return shared(x, lambda x: shared(tirx.exp(x), lambda u: exact(x, u)))
+
+
+def from_c(name: str, x: Expr) -> Expr:
+    """A function of C's that TVM lacks. In double precision every target calls it the same."""
+    return tirx.call_pure_extern("float64", name, x.astype("float64")).astype(str(x.ty.dtype))
 
 
 def _float(value: float) -> Expr:

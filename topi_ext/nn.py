@@ -17,6 +17,9 @@ from topi_ext.sizes import Extent
 
 product = te.comm_reducer(lambda a, b: tirx.Mul(a, b), lambda dtype: tirx.const(1, dtype), "prod")
 
+IN_ORDER = "in order"
+"""Tags a reduction that must take its elements one by one."""
+
 
 def matmul(a: te.Tensor, b: te.Tensor, dtype: str | None = None) -> te.Tensor:
     """NumPy's `matmul`: leading axes broadcast, and either operand may be a vector."""
@@ -242,6 +245,23 @@ def arg_extremum(x: te.Tensor, axis: int, *, largest: bool, last: bool) -> te.Te
         return reducer((k.var.astype("int64"), x(*at[:axis], k.var, *at[axis + 1 :])), axis=k)
 
     return te.compute((*shape[:axis], 1, *shape[axis + 1 :]), element, "best")[0]
+
+
+def fold(rows: Sequence[te.Tensor], combine: Callable[..., Sequence[Expr]]) -> list[te.Tensor]:
+    """From the first element along the last axis, `combine(*totals, *elements)` with each other."""
+    *shape, length = transform.shape_of(rows[0])
+    k = transform.reduce_axis(length)
+
+    def step(old: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
+        pairs = zip(new[1:], combine(*old[1:], *new[1:]), strict=True)
+        return [new[0], *(tirx.Select(new[0] > 0, later, first) for first, later in pairs)]
+
+    reducer = te.comm_reducer(step, lambda *types: [tirx.const(0, x) for x in types], "fold")
+
+    def element(*at: Expr) -> Expr:
+        return reducer((tirx.min(k.var, 1).astype("int32"), *(x(*at, k.var) for x in rows)), axis=k)
+
+    return list(te.compute(list(map(transform.size, shape)), element, "fold", IN_ORDER))[1:]
 
 
 def outlier(x: te.Tensor, low: Extent, high: Extent) -> te.Tensor:

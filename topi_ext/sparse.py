@@ -13,7 +13,7 @@ from topi_ext.library import require_rank, require_same
 from tvmsched.errors import InputError, reason
 from tvmsched.runtime import arrays
 
-__all__ = ["CSRArray", "CSRPlaceholder", "array", "csrmm", "csrmv", "placeholder", "spmm", "spmv"]
+__all__ = ["array", "csrmm", "csrmv", "placeholder", "spmm", "spmv"]
 
 
 @dataclass(eq=False)

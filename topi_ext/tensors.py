@@ -38,6 +38,22 @@ def is_reduction(tensor: te.Tensor) -> bool:
     return isinstance(tensor.op, te.ComputeOp) and type(body_of(tensor)) is tirx.Reduce
 
 
+def inlined(tensor: te.Tensor, at: Sequence[Expr]) -> Expr:
+    """An element, as one formula that reads nothing."""
+    if not isinstance(tensor.op, te.ComputeOp) or is_reduction(tensor):
+        raise ValueError(f"{tensor.op.name} is no formula of single elements")
+
+    def rule(node: Expr) -> Expr | None:
+        if not is_read(node):
+            return None
+        return inlined(node.args[0], [expr.rewrite(x, rule) for x in node.args[1:]])
+
+    places = {
+        x.var: i.astype(expr.dtype_of(x.var)) for x, i in zip(tensor.op.axis, at, strict=True)
+    }
+    return expr.rewrite(expr.substitute(body_of(tensor), places), rule)
+
+
 def producers_first(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     """Every tensor that `outputs` depend on, each after its inputs."""
     order: dict[Key, te.Tensor] = {}

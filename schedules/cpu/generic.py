@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tvm.tirx import Var
+from tvm import tirx
+from tvm.tirx import Expr, Var
 
 from schedules import knobs
-from schedules.cpu import vector
+from schedules.cpu import finite, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, Nest, positions, sure_volume, typical_volume, volume
@@ -30,7 +31,15 @@ def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phas
     if len(read) > 0 and knobs.choose("pack_inputs", False, (False, True)):
         packed = {*read, *constants}
     nest, packings = repack(nest, packed)
-    return [_phase(each, cpu) for each in (*packings, *_split_reduction(nest, cpu))]
+    first, *others = _split_reduction(nest, cpu)
+    counts, quick = finite.shortcut(first) or ([], first)
+    totals = (expr.load(each.buffer, 0) for each in counts)
+    tests = [tirx.EQ(total, tirx.const(0, expr.dtype_of(total))) for total in totals]
+    return [
+        *(_phase(each, cpu) for each in (*packings, *counts)),
+        _phase(first, cpu, (expr.conjunction(tests), quick) if tests else None),
+        *(_phase(each, cpu) for each in others),
+    ]
 
 
 def _reordered(nest: Nest) -> Nest:
@@ -40,10 +49,12 @@ def _reordered(nest: Nest) -> Nest:
         back = knobs.choose(name, 0, range(len(axes))) if axes[1:] else 0
         return sorted(axes, key=lambda axis: axis is axes[-1 - back])
 
-    return nest.with_axes(ending("last_axis", nest.axes), ending("last_summed", nest.reduce_axes))
+    summed = nest.reduce_axes if nest.is_ordered else ending("last_summed", nest.reduce_axes)
+    return nest.with_axes(ending("last_axis", nest.axes), summed)
 
 
-def _phase(nest: Nest, cpu: Cpu) -> Phase:
+def _phase(nest: Nest, cpu: Cpu, shortcut: tuple[Expr, Nest] | None = None) -> Phase:
+    """`shortcut` is a test, and the nest to run instead when that holds."""
     outer, chunk = _tasks(nest, cpu)
     loops = Loops()
     cut = nest.axes[len(outer)] if chunk else Axis.new("unit", 1)
@@ -52,13 +63,23 @@ def _phase(nest: Nest, cpu: Cpu) -> Phase:
     task = loops.variable("task", tasks)
     where = positions((*outer, chunks), task)
     number = where.pop(chunks.var)
-    nest = nest.substitute(where)
-    if chunk:
+
+    def emit(whole: Nest) -> None:
+        own = whole.substitute(where)
+        if not chunk:
+            vector.emit(loops, own, cpu)
+            return
         for length in loops.cases(number, [(cut.extent // chunk, chunk), (1, cut.extent % chunk)]):
             part = Axis.new(cut.var.name, length)
-            vector.emit(loops, nest.replace_axis(cut, [part], number * chunk + part.var), cpu)
+            vector.emit(loops, own.replace_axis(cut, [part], number * chunk + part.var), cpu)
+
+    if shortcut:
+        with loops.when(shortcut[0]):
+            emit(shortcut[1])
+        with loops.otherwise():
+            emit(nest)
     else:
-        vector.emit(loops, nest, cpu)
+        emit(nest)
     return loops.phase(task, tasks, nest.buffer)
 
 

@@ -72,6 +72,16 @@ def fenced(product: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(expr.dtype_of(product), "llvm.arithmetic.fence", product)
 
 
+def is_fenced(value: Expr) -> bool:
+    is_intrinsic = expr.is_call(value, "tirx.call_llvm_pure_intrin")
+    return is_intrinsic and expr.spelling(value) == expr.spelling(fenced(value.args[-1]))
+
+
+def hidden(index: Expr) -> Expr:
+    """The same index, of which LLVM knows nothing."""
+    return tirx.reinterpret(expr.INDEX, fenced(tirx.reinterpret("float64", index)))
+
+
 def _call(op: ir.Op, args: list[Expr], dtype: str) -> Expr:
     if dtype == "float16":  # libm has no half-float functions
         return _call(op, [arg.astype("float32") for arg in args], "float32").astype(dtype)

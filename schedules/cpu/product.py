@@ -14,6 +14,7 @@ from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from schedules.cpu import dots, generic, registers, tiling, vector
+from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, along, contiguous_runs, positions, typical_volume, volume
@@ -51,6 +52,15 @@ def _sizes(product: Product) -> tiling.Sizes:
         free_m=not is_fixed(volume(product.m)),
         free_run=not is_fixed(volume(product.m[-1:])),
     )
+
+
+def _overlapping_tap(product: Product) -> Axis | None:
+    """The sum's last axis, if within a few steps it reads what the next row does."""
+    tap, access = product.k_axes[-1], expr.loads(product.a)[0]
+    if not product.m or expr.guards(product.a):
+        return None
+    step, row = (abs(expr.stride(access, axis.var) or 0) for axis in (tap, product.m[-1]))
+    return tap if 0 < row <= step * min(3, tap.typical // 2) else None
 
 
 def _panels(loops: Loops, panel: Expr, n: Extent, width: int) -> Iterator[Extent]:
@@ -112,6 +122,9 @@ class _Multiply:
         self.panel_count = ceil_div(self.n, tiles.width)
         self.k_blocks = ceil_div(sizes.k, tiles.block_k)
         self.loops = Loops()
+        # LLVM would keep what neighbouring rows' windows share in registers, and spill the sums.
+        self.tap = _overlapping_tap(product)
+        self.one = self.loops.let("one", hidden(expr.index(1))) if self.tap else None
 
         rows = Axis.new("rows", ceil_div(self.tile_count, tiles.block_tiles))
         block_tiles = tiles.block_tiles
@@ -193,6 +206,9 @@ class _Multiply:
         sums = registers.Sums(loops, rows, columns, self.tiles.lanes, self.dtype)
 
         def step(where: dict[Var, Index], k: Expr) -> None:
+            if self.tap:
+                where = where | {self.tap.var: where[self.tap.var] * self.one}
+
             def a(i: Index) -> Expr:
                 return expr.substitute(self.product.a, where | self._row(run, top + i))
 

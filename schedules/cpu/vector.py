@@ -60,8 +60,8 @@ def interleaving(value: Expr) -> int:
 def reduces_along_memory(nest: Nest, cpu: Cpu) -> bool:
     """Whether to put the reduction's last axis in the lanes, rather than the output's."""
     main = nest.main_load()
-    if not nest.reduce_axes or not nest.axes:
-        return bool(nest.reduce_axes)
+    if not nest.reduce_axes or not nest.axes or nest.is_ordered:
+        return bool(nest.reduce_axes) and not nest.is_ordered
     last = nest.reduce_axes[-1]
     is_along = (
         main is not None

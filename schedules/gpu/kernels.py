@@ -51,7 +51,8 @@ def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nes
         )
         loops = _Kernel()
         is_shared = is_contiguous or typical_volume(part.axes) < _FEW // 16
-        if length >= 64 and knobs.choose("block_per_output", is_shared, (False, True)):
+        may_share = length >= 64 and not nest.is_ordered
+        if may_share and knobs.choose("block_per_output", is_shared, (False, True)):
             _block_per_output(loops, part, gpu.threads)
         else:
             packed, more = repack(part, constants)

@@ -62,6 +62,29 @@ def test_a_long_chain_of_shared_values():
     net.check(x)
 
 
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_a_chain_of_views(is_gathered, ts_device):
+    """Inlined, each view would repeat the index several times over, and this would never end."""
+    net = Net()
+    x = net.input((6, 8, 10, 4))
+    for shape in [(4, 10, 6, 8), (5, 12, 4, 8), (16, 3, 10, 4)] * 3:
+        x = net.Transpose(net.Reshape(x, list(shape)), perm=[2, 0, 3, 1])
+    x = net.Gather(x, net.input(np.array([3, 0, -1, 3, 7])), axis=1) if is_gathered else x
+    net.check(x, devices=[ts_device], fallback=None)
+
+
+@pytest.mark.parametrize("operator", ["Pad", "GatherElements"])
+def test_a_chain_of_reflections_or_look_ups(operator):
+    net = Net()
+    x = net.input((6, 8))
+    for i in range(12):
+        if operator == "Pad":
+            x = net.Pad(x, [1, 2, 2, 1], mode="reflect")
+        else:
+            x = net.GatherElements(x, net.input(net.rng.integers(-6, 6, (6, 8))), axis=i % 2)
+    net.check(x)
+
+
 def test_concatenating_hundreds_of_tensors():
     net = Net()
     net.check(net.Concat(*(net.input((2, 1 + i % 3)) for i in range(300)), axis=1))

@@ -6,6 +6,7 @@ from schedules import hardware
 from schedules.cpu import tiling
 from tests.nets import Net, assert_close
 from tests.random_graphs import RandomNet
+from tvmsched import tc
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -64,6 +65,22 @@ def test_depthwise_in_a_network(stride, size, kernel, any_cpu):
         net.Conv(x, net.weight(43, 1, kernel, kernel), net.random(43), **options), 0.0, 6.0
     )
     net.check(net.Conv(x, net.weight(6, 43, 1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride"), [(9, 3, 1), (9, 4, -1), (5, 7, 2), (1, 3, 1), (2, 2, 2)]
+)
+def test_windows_along_rows_of_channels_first_images(channels, taps, stride, any_cpu):
+    """With few channels it is the image that is packed. A negative stride mirrors the window."""
+    net, step = Net(), abs(stride)
+    x, w = net.random(channels, 17, 39), net.random(21, channels, taps, taps)
+    tap = "x" if stride > 0 else "K - 1 - x"
+    conv = tc.define(f"""def f(float(C, H, W) I, float(M, C, K, K) F) -> (O) {{
+        O(m, h, w) +=! I(c, {step} * h + y, {step} * w + {tap}) * F(m, c, y, x)
+    }}""").f
+    windows = np.lib.stride_tricks.sliding_window_view(x, (taps, taps), (1, 2))
+    due = np.einsum("chwyx,mcyx->mhw", windows[:, ::step, ::step, :, :: np.sign(stride)], w)
+    assert_close([conv(x, w)], [due])
 
 
 def test_an_epilogue_that_mixes_rows_and_columns():

@@ -1,9 +1,12 @@
 """NaN and infinity come out as NumPy has them, in vector bodies, tails and epilogues."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from tests.nets import Net, assert_close
+from tvmsched import tc
 
 CASES = {
     "relu": (lambda n, x: n.Relu(x), lambda x: np.maximum(x, 0)),
@@ -89,3 +92,25 @@ def test_small_integers_wrap_inside_a_kernel(dtype, ts_device):
     outputs = net.Less(net.Add(x, y), x), net.Cast(net.Mul(x, y), to=6), net.Mod(net.Sub(x, y), y)
     expected = [a + b < a, (a * b).astype(np.int32), (a - b) % b]
     assert_close(net.run(*outputs, devices=[ts_device], fallback=None), expected)
+
+
+@pytest.mark.parametrize(
+    ("pick", "formula", "term"),
+    [
+        ("min", "A(m, k) + B(k, n)", np.add),
+        ("max", "A(m, k) * B(k, n)", np.multiply),
+        ("min", "fabs(A(m, k) - B(k, n))", lambda a, b: abs(a - b)),
+        ("max", "A(m, k) * B(k, n) - A(m, k) * A(m, k)", lambda a, b: a * b - a * a),
+        ("min", "A(m, k) / B(k, n)", np.divide),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_extremes_of_inputs_that_are_read_many_times(pick, formula, term, any_cpu):
+    """Finite inputs take a shorter way, where they can't make a NaN."""
+    op = tc.define(f"def f(float(M, K) A, float(K, N) B) -> (O) {{ O(m, n) {pick}=! {formula} }}").f
+    rng = np.random.default_rng(0)
+    for x, y in itertools.product((0, 3e38, np.inf, -np.inf, np.nan), repeat=2):
+        a, b = rng.standard_normal((45, 19), np.float32), rng.standard_normal((19, 43), np.float32)
+        k = rng.choice([0, 7, 18])
+        a[-1, k], b[k, -1] = x, y
+        np.testing.assert_array_equal(op(a, b), getattr(np, pick)(term(a[..., None], b), axis=1))
