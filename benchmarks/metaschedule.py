@@ -1,7 +1,7 @@
 """Stock MetaSchedule under a budget of time.
 
-Its builder and runner work in this process, since the default ones spend 20 s on each batch
-starting theirs.
+Its builder and runner are replaced, since the default ones spend 20 s on each batch starting
+their processes.
 """
 
 from __future__ import annotations
@@ -11,8 +11,12 @@ import functools
 import importlib
 import logging
 import math
+import os
+import signal
+import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +30,31 @@ from schedules import hardware
 from tvmsched.runtime import cpu
 from tvmsched.runtime.devices import packed
 
+_MOST_BUILD_SECONDS = 5
+_ONE_CORE_EACH = -2  # TVM's kSpecifyOneCorePerThread
+
+
+@functools.cache
+def _prepare_thread_pool() -> None:
+    """Left alone, TVM would use half the cores, pin the caller, and spin through others' turns."""
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "5000")
+    allowed = os.sched_getaffinity(0)
+    cores = [str(core) for core in sorted(allowed)[: cpu.usable_cores()]]
+    tvm.get_global_func("runtime.config_threadpool")(_ONE_CORE_EACH, len(cores), cores)
+    os.sched_setaffinity(0, allowed)
+
+
+def _compiled(module: Any, target: Any) -> bytes:
+    """In a child, since LLVM may never finish a candidate."""
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        if not (child := os.fork()):
+            try:
+                signal.alarm(_MOST_BUILD_SECONDS)
+                tvm.tirx.build(module, target=target).write_to_file(file.name, "o")
+            finally:
+                os._exit(0)
+        return b"" if os.waitpid(child, 0)[1] else file.read()
+
 
 def tuned(
     tensors: Sequence[te.Tensor], arrays: Sequence[np.ndarray], seconds: float
@@ -35,20 +64,21 @@ def tuned(
     level = hardware.host_cpu().isa.llvm_cpu
     target = tvm.target.Target({"kind": "llvm", "mcpu": level, "num-cores": cpu.usable_cores()})
     values, deadline = list(map(tvm.runtime.tensor, arrays)), time.monotonic() + seconds
-    packed._prepare_thread_pool()
+    _prepare_thread_pool()
     times: list[float] = []
     best: dict[str, Any] = {"seconds": math.inf, "call": None}
 
     def measure(module: Any) -> Any:
         if time.monotonic() > deadline:
             raise RuntimeError("out of time")  # its only way to be stopped
-        try:
-            built = tvm.tirx.build(module, target=target)
-        except RuntimeError as error:
-            return ms.builder.BuilderResult(None, str(error))
-        times.append(built.time_evaluator("main", tvm.cpu(), 1, 3, 10)(*values).median)
+        if not (code := _compiled(module, target)):
+            return ms.builder.BuilderResult(None, "it failed, or took too long")
+        built = packed._link((code,), forever=True)
+        call = functools.partial(built.get_function("main"), *values)
+        count = math.ceil(0.01 / timeit.timeit(call, number=1))
+        times.append(statistics.median(timeit.repeat(call, number=count, repeat=3)) / count)
         if times[-1] < best["seconds"]:
-            best.update(seconds=times[-1], call=functools.partial(built["main"], *values))
+            best.update(seconds=times[-1], call=call)
         return ms.builder.BuilderResult(str(len(times) - 1), None)
 
     @derived_object

@@ -133,4 +133,4 @@ def chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict
         names = options.models or HEADLINE
         return {x: exports.path_of(x, options.folder, MODELS[x].write) for x in names}
     except ImportError as error:
-        parser.error(f'{error.name} is missing: pip install ".[benchmarks]"')
+        parser.error(f'{error}: pip install ".[benchmarks]"')

@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.models import MODELS, add_arguments, chosen
 
 
-def _resident_megabytes() -> float:
+def resident_megabytes() -> float:
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
@@ -25,15 +25,15 @@ def _resident_megabytes() -> float:
 def _measure(name: str, path: Path, calls: int, save_as: Path) -> None:
     feed = MODELS[name].feed()
     shapes = {name: x.shape for name, x in feed.items()}
-    before, began = _resident_megabytes(), time.perf_counter()
+    before, began = resident_megabytes(), time.perf_counter()
     import tvmsched as ts
 
     model = ts.load(path) if path.suffix == ".tvms" else ts.compile(path, shapes=shapes)
     model(**feed)
-    figures = [time.perf_counter() - began, _resident_megabytes() - before]
+    figures = [time.perf_counter() - began, resident_megabytes() - before]
     for _ in range(calls):
         model(**feed)
-    print(json.dumps([*figures, _resident_megabytes() - before]))
+    print(json.dumps([*figures, resident_megabytes() - before]))
     if not save_as.exists():
         model.save(save_as)
 

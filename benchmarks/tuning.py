@@ -64,7 +64,7 @@ def _gains(name: str, seconds: float, searches: list[str]) -> list[float]:
         return functools.partial(op, *inputs)
 
     calls = list(map(tuned, searches))
-    before, *after = interleave([default, *(call or default for call in calls)], 5)
+    before, *after = interleave([default, *(call or default for call in calls)], 15)
     pairs = zip(calls, after, strict=True)
     return [float(np.median(np.divide(before, each))) if call else np.nan for call, each in pairs]
 

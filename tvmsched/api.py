@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import copyreg
+import inspect
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from schedules import hardware
 from tvmsched import compiler
 from tvmsched.calibration import Calibrator
 from tvmsched.codegen import cache
+from tvmsched.errors import InputError
 from tvmsched.model import Model
 from tvmsched.partition import request
 from tvmsched.partition.placer import Wishes
 from tvmsched.runtime import archive, saved, signature
 from tvmsched.runtime.machine import Threads
-from tvmsched.runtime.plan import Plan
+from tvmsched.runtime.plan import HOST, Plan
 from tvmsched.specialiser import Specialiser
-
-if TYPE_CHECKING:
-    import onnx
-
-    from tvmsched.frontends.relay.expr import Function
 
 _AS_SAVED: Any = object()
 
 
 def compile(
-    model: str | os.PathLike[str] | onnx.ModelProto | Function,
+    model: Any,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     devices: Any = None,
@@ -43,7 +40,7 @@ def compile(
     tuning: Any = None,
     threads: Threads = None,
 ) -> Model:
-    """Compile an ONNX model or a `relay.Function`.
+    """Compile ONNX, an exported PyTorch program, Relay, Relax or a builder's computation.
 
     `shapes` fixes the inputs that have free sizes; otherwise the first call compiles code that
     serves every size. `pin` maps globs on node names, or "op:" and a type, to devices.
@@ -65,6 +62,13 @@ def compile(
         "tuning": tuning,
     }
     return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **others)
+
+
+def check_options(taker: str, options: Iterable[str]) -> None:
+    """For a front door that hands `compile` its arguments."""
+    known = [x for x in inspect.signature(compile).parameters if x not in ("model", "shapes")]
+    for name in (x for x in options if x not in known):
+        raise InputError(f"{taker} has no option {name!r}, but: {', '.join(known)}")
 
 
 def load(
@@ -111,6 +115,11 @@ def prepare(
         [x for x in plans if x.isa == isa],
     )
     return Model(source, Specialiser(source, wishes, compile_for, usable), speeds, threads)
+
+
+def on_one_device(source: saved.Source, device: str, **placing: Any) -> Model:
+    """For the front doors that compile an operator when it is called."""
+    return prepare(source, (), None, None, pin=None if device == HOST else {"*": device}, **placing)
 
 
 def _pickle(model: Model) -> tuple[Callable[..., Model], tuple[bytes, Threads]]:

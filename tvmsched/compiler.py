@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -27,13 +28,25 @@ _MOST_VARIANTS = 8
 
 
 def read(model: object) -> Source:
+    if isinstance(model, Source):
+        return model
     from tvmsched.frontends.onnx import reader
     from tvmsched.frontends.relay import expr
 
     if isinstance(model, expr.Function):
         from tvmsched.frontends.relay import export
 
-        return export.to_source(model, [cache.folder(), None])
+        return export.to_source(model)
+    if hasattr(model, "_to_source"):  # a builder's computation
+        return model._to_source()
+    if isinstance(model, getattr(sys.modules.get("torch.export"), "ExportedProgram", ())):
+        from tvmsched.frontends.pytorch import exported
+
+        return exported.to_source(model)
+    if type(model).__module__.startswith("tvm."):
+        from tvmsched.frontends import relax
+
+        return relax.to_source(model)
     return reader.read(model, [cache.folder(), None])
 
 

@@ -21,6 +21,7 @@ from tvmsched.runtime import saved, signature, timing
 from tvmsched.runtime.archive import as_path
 from tvmsched.runtime.machine import Threads
 from tvmsched.runtime.plan import HOST, FaultError, Plan, Shape
+from tvmsched.runtime.untraced import untraced
 from tvmsched.runtime.workspace import Turns
 from tvmsched.specialiser import Case, Specialiser, compiling
 from tvmsched.stream import Turnstile, pipelined
@@ -92,6 +93,7 @@ class Model:
     def _placement(self, plan: Plan) -> Placement:
         return Placement(plan, self._source, self._specialiser.wishes, self._speed)
 
+    @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """Run on inputs given by position or name. The caller owns the arrays returned."""
         return self._run(*self._prepare(args, kwargs))

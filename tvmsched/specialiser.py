@@ -39,6 +39,7 @@ class Case(NamedTuple):
     for_stream: bool = False
     part: Part | None = None
     elements: tuple[int, ...] = ()
+    """The values that decide shapes. Those of a first part, if it has any, are its last input."""
 
     def served_by(self, plan: Plan) -> Values | None:
         if plan.part != (self.part.key if self.part else ""):
@@ -297,10 +298,10 @@ class Specialiser:
             faults, names, devices = (list(dict.fromkeys(x)) for x in zip(*moves[key], strict=True))
             what = repr(names[0]) + (f" and {len(names) - 1} more nodes" if names[1:] else "")
             message = f"{faults[0].why}; falling back to {' and '.join(devices)} for {what}"
-            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user())
+            warnings.warn(message, FallbackWarning, stacklevel=depth_of_user())
 
 
-def _depth_of_user() -> int:
+def depth_of_user() -> int:
     frame, depth = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "tvmsched":
         frame, depth = frame.f_back, depth + 1

@@ -6,7 +6,6 @@ from tvm import te as _te
 from tvm.te import *  # noqa: F403
 
 from schedules.stages.schedule import Schedule
-from schedules.stages.stage import Stage
 
 
 def create_schedule(outputs: Any) -> Schedule:
@@ -20,7 +19,6 @@ reduce_axis, thread_axis, sum = _te.reduce_axis, _te.thread_axis, _te.sum
 
 __all__ = [
     "Schedule",
-    "Stage",
     "create_schedule",
     "size_var",
     *(name for name, value in vars(_te).items() if callable(value) and not name.startswith("_")),

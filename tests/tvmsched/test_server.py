@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from schedules import hardware
 from tests.nets import assert_close, devices_of, reference, small_cnn
 from tests.tvmsched.partition.test_automatic import FAST, SLOW, chain
 from tvmsched import cli, server, te, tune
+from tvmsched.tune.worker import Worker
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
 
@@ -181,17 +183,21 @@ def test_the_server_outlives_a_session_and_a_stray_client():
         assert ts.array([5], device).numpy() == [5]
 
 
-def test_through_a_tracker():
+def test_through_a_tracker(monkeypatch):
     pytest.importorskip("tornado")
     from tvm.rpc.tracker import Tracker
 
     tracker = Tracker("127.0.0.1", 20000 + os.getpid() % 10000, 32000, silent=True)
     try:
-        with serving("--tracker", f"127.0.0.1:{tracker.port}", "--key", "board") as (_, device):
+        joining = "--tracker", f"127.0.0.1:{tracker.port}", "--key", "board"
+        with serving(*joining) as (first, device), serving(*joining) as (second, _):
             assert device == f"rpc://127.0.0.1:{tracker.port}/board/cpu:0"
-            net, proto = small_cnn()
-            tuned = tune.model(ts.compile(proto), devices=device, trials=1)
-            assert len(tuned.curve) == 2
+            (net, proto), both = small_cnn(), threading.Barrier(2, timeout=60)
+            start = Worker.start
+            # Neither worker goes on until each holds a server.
+            monkeypatch.setattr(Worker, "start", lambda self: (start(self), both.wait())[0])
+            tuned = tune.model(ts.compile(proto), devices=[device] * 2, trials=2)
+            assert (len(tuned.curve), first.poll(), second.poll()) == (3, None, None)
             net.check(proto.graph.output[0].name, devices=[device], tuning=tuned)
     finally:
         tracker.terminate()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from tvmsched.runtime import archive, build
 _KIND, _VERSION = "cache entry", 1
 _SUFFIX = ".tvmc"
 SIZE_LIMIT = 1 << 30
+_ABANDONED_SECONDS = 3600
 # For each folder that this process has measured: that, and what it has added since.
 _held: dict[Path, int] = {}
 
@@ -72,6 +74,9 @@ def trim() -> None:
             with contextlib.suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))
+        for path in here.glob(".*" + archive.PARTIAL):  # a writer was killed
+            if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                path.unlink()
     total = _held[here] = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import resource
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,14 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Expr, Stmt, Var
 
-from schedules.cpu.intrinsics import fenced
+from schedules.cpu.intrinsics import hidden
 from schedules.hardware import InstructionSet, host_machine
 from schedules.loops import SIZES, Loops, Phase, on_stack, with_sizes
 from topi_ext import expr
 from topi_ext.sizes import Extent
 from tvmsched.codegen import cache
-from tvmsched.runtime import memory
+from tvmsched.errors import ModelError
+from tvmsched.runtime import archive, memory
 
 # TVM's default pipeline would also run its simplifier, which is not exact on floats: it turns
 # `x - x` into 0 and `x == x` into true. The schedules simplify their own indices.
@@ -30,7 +32,7 @@ _PASSES = (
     tirx.transform.LowerTVMBuiltin,
     tirx.transform.LowerIntrin,
 )
-
+PARAMETERS = ("bases", "arguments", "scratch", "begin", "end", "last")
 
 Slots = Callable[[Extent], int]
 """Says where a free size is in the table of them."""
@@ -59,7 +61,7 @@ class Function:
 
     @staticmethod
     def of(phase: Phase, isa: InstructionSet, slots: Slots) -> Function:
-        parameters = list(map(expr.index_var, "bases arguments scratch begin end last".split()))
+        parameters = list(map(expr.index_var, PARAMETERS))
         bases_at, arguments_at, scratch_at, begin, end, last = parameters
         head, loops = Loops(), Loops()
         bases, arguments = words(head, "bases", bases_at), words(head, "arguments", arguments_at)
@@ -132,21 +134,31 @@ def build(functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> tvm.ru
 def _hide_divisions(body: Stmt) -> Stmt:
     """LLVM works out an address again at each use in a loop, if it sees a free divisor in it."""
 
-    def hidden(node: Expr) -> Expr:
-        if expr.dtype_of(node) != expr.INDEX or type(node.b) is tirx.IntImm:
-            return node
-        return tirx.reinterpret(expr.INDEX, fenced(tirx.reinterpret("float64", node)))
+    def hide(node: Expr) -> Expr:
+        is_plain = expr.dtype_of(node) != expr.INDEX or type(node.b) is tirx.IntImm
+        return node if is_plain else hidden(node)
 
-    return tvm_ffi.structural_map(body, [(tirx.Div, hidden), (tirx.Mod, hidden)])
+    return tvm_ffi.structural_map(body, [(tirx.Div, hide), (tirx.Mod, hide)])
 
 
 def cached_object(key: str, functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> bytes:
     entry: tuple[object, Sequence[bytes]] | None = cache.get(key)
     if entry:
         return entry[1][0]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "code.o")
-        build(functions, isa).write_to_file(str(path), "o")
-        code = path.read_bytes()
+    code = _object_of(build(functions, isa))
     cache.put(key, None, [code])
     return code
+
+
+def _object_of(module: tvm.runtime.Module) -> bytes:
+    """LLVM writes only to files, and aborts if it can't. One in memory doesn't need the disk."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if limit != resource.RLIM_INFINITY and limit < len(module.inspect_source("s")):
+        raise ModelError(f"File too large: code needs more than {limit:,} bytes: raise `ulimit -f`")
+    if hasattr(os, "memfd_create") and Path("/proc/self/fd").exists():
+        with open(os.memfd_create("code"), "rb") as stream:
+            module.write_to_file(f"/proc/self/fd/{stream.fileno()}", "o")
+            return stream.read()
+    with archive.scratch_folder() as folder:
+        module.write_to_file(str(path := Path(folder, "code.o")), "o")
+        return path.read_bytes()

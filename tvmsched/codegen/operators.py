@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from tvmsched.codegen import gpu, llvm
 from tvmsched.codegen.entries import describe
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
+from tvmsched.runtime.archive import scratch_folder
 from tvmsched.runtime.devices import nvcc
 from tvmsched.runtime.library import Code
 
@@ -86,7 +86,7 @@ def compile_operators(
     source = "\n".join(each.inspect_source() for each in built.imports)
     objects = []
     if target.kind != "opencl":
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             paths = built.export_library(
                 "unused", workspace_dir=folder, fcompile=lambda _, paths: paths
             )

@@ -51,6 +51,22 @@ def compile_runner(isa: InstructionSet) -> bytes:
     return llvm.cached_object(cache.key(isa, "runner"), functions, isa)
 
 
+def call_packed(code: Loops, function: Expr, values: Sequence[Index]) -> Expr:
+    """The status of a call on integers, by TVM's packed convention. `function` is its handle."""
+    packed = code.local("packed", 2 * len(values) + 2, "int64")
+    for i, value in enumerate((*values, 0)):
+        code.store(packed, 2 * i, index(native.INT if i < len(values) else 0))
+        code.store(packed, 2 * i + 1, index(value))
+    return tirx.call_extern(
+        "int32",
+        "TVMFFIFunctionCall",
+        tirx.reinterpret("handle", function),
+        tirx.address_of(load(packed, 0)),
+        tirx.IntImm("int32", len(values)),
+        tirx.address_of(load(packed, 2 * len(values))),
+    )
+
+
 class _Runner(Loops):
     def __init__(self, isa: InstructionSet, names: Sequence[str]) -> None:
         super().__init__()
@@ -82,7 +98,7 @@ class _Runner(Loops):
             self.emit(tirx.call_extern("int32", "sched_yield"))
 
     def run_tasks(self, thread: Index, begin: Index, end: Index, last: Index = -1) -> None:
-        """Call the current launch's function, by TVM's packed convention."""
+        """Call the current launch's function."""
         function, bases, arguments, scratch, stride = (
             load(self.team, word)
             for word in (
@@ -94,18 +110,7 @@ class _Runner(Loops):
             )
         )
         values = (bases, arguments, scratch + stride * thread, begin, end, last)
-        packed = self.local("packed", 2 * len(values) + 2, "int64")
-        for i, value in enumerate((*values, 0)):
-            self.store(packed, 2 * i, index(native.INT if i < len(values) else 0))
-            self.store(packed, 2 * i + 1, index(value))
-        status = tirx.call_extern(
-            "int32",
-            "TVMFFIFunctionCall",
-            tirx.reinterpret("handle", function),
-            tirx.address_of(load(packed, 0)),
-            tirx.IntImm("int32", len(values)),
-            tirx.address_of(load(packed, 2 * len(values))),
-        )
+        status = call_packed(self, function, values)
         with self.when(tirx.NE(status, tirx.IntImm("int32", 0))):
             self.emit(self.atomic("set", team.FAILED, 1))
 
@@ -153,7 +158,7 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
     ):
         code.store(code.team, word, value)
     code.emit(code.atomic("set", team.FAILED, 0))
-    code.emit(code.atomic("set", team.ACTIVE, 1))
+    code.emit(code.atomic("add", team.ACTIVE, 1))
     spins = code.counter("spins")
     with code.loop("launch", count) as number, code.when(code.atomic("get", team.FAILED) < 1):
         row = number * launcher.ROW
@@ -172,7 +177,7 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
             code.drain(0, threads)
             with code.repeat_while(code.atomic("get", team.UNFINISHED) > 0):
                 code.wait_a_moment(spins)
-    code.emit(code.atomic("set", team.ACTIVE, 0))
+    code.emit(code.atomic("add", team.ACTIVE, -1))
     return code.function()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import itertools
 import math
 import os
 import re
@@ -108,6 +109,12 @@ def read_pins(given: Any, nodes: Sequence[Origin]) -> list[tuple[str, str]]:
     return pins
 
 
+def _modules(node: Origin) -> list[str]:
+    """The paths of the PyTorch modules that a node called "a.b@name" is inside."""
+    path = node.name.rpartition("@")[0]
+    return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []
+
+
 class Matcher:
     """A node's own name means just that node, whatever signs it holds. Anything else is a glob."""
 
@@ -122,7 +129,9 @@ class Matcher:
             return self._named[pattern]
         fits = re.compile(fnmatch.translate(pattern.removeprefix(_BY_TYPE))).match
         by_type = pattern.startswith(_BY_TYPE)
-        return [node for node in self._nodes if fits(node.operator if by_type else node.name)]
+        if by_type:
+            return [node for node in self._nodes if fits(node.operator)]
+        return [node for node in self._nodes if any(map(fits, (node.name, *_modules(node))))]
 
     def hint(self, pattern: str) -> str:
         types = list(dict.fromkeys(_BY_TYPE + node.operator for node in self._nodes))
@@ -132,7 +141,11 @@ class Matcher:
             parts = (part for name in self._named for part in name.split("/") if part)
             known = [*dict.fromkeys(f"*{part}*" for part in parts), *self._named]
         else:
-            known = [*self._named, *types]
+            known = [
+                *dict.fromkeys(x for n in self._nodes for x in _modules(n)),
+                *self._named,
+                *types,
+            ]
         spelled = {each.lower(): each for each in known}
         near = [spelled[x] for x in difflib.get_close_matches(pattern.lower(), spelled, 3)]
         core = pattern.removeprefix(_BY_TYPE).strip("*").lower()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tvmsched import api
-from tvmsched.codegen import cache, gpu, operators
+from tvmsched.codegen import gpu, operators
 from tvmsched.errors import DeviceError, InputError, ModelError
 from tvmsched.frontends.relay import analysis, export, expr
 from tvmsched.frontends.relay.expr import Expr, Function
@@ -64,7 +64,7 @@ def build(
     """
     function = as_function(func)
     bound = export.bound_params(function, params or {})
-    source = export.to_source(function, [cache.folder(), None], bound)
+    source = export.to_source(function, bound)
     if isinstance(target, Mapping) and "kind" not in target:
         chosen = {devices.device(name): device_for(each) for name, each in target.items()}
     else:

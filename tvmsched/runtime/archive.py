@@ -22,6 +22,7 @@ from typing import IO, Any
 from tvmsched.errors import ModelError, reason
 
 MAGIC = b"TVMSCHED"
+PARTIAL = ".partial"
 _PRELUDE = struct.Struct("<8sIQQ32s")  # magic, version, index offset, index size, index SHA-256
 _CHUNK = 1 << 20
 
@@ -124,19 +125,41 @@ class Spool:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all."""
+    """Write a file that appears whole or not at all. Where it can, it has no name until then."""
     path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
     try:
-        with partial.open("xb") as stream:
+        with contextlib.ExitStack() as stack:
+            try:
+                handles = os.open("/proc/self/fd", os.O_RDONLY)
+                stack.callback(os.close, handles)
+                unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            except (OSError, AttributeError):
+                unnamed = None
+            stream = stack.enter_context(open(partial if unnamed is None else unnamed, "xb"))
             yield stream
+            stream.flush()
             if durable:
-                stream.flush()
                 os.fsync(stream.fileno())
+            if unnamed is not None:
+                os.link(str(unnamed), partial, src_dir_fd=handles)
         os.replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    """For another program to work in."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "room").write_bytes(bytes(_CHUNK))  # LLVM aborts if it can't write
+            Path(folder, "room").unlink()
+            yield folder
+    except OSError as error:
+        fix = "point TMPDIR at a folder with room"
+        raise ModelError(f"cannot use a temporary folder ({reason(error)}): {fix}") from None
 
 
 def write(

@@ -13,17 +13,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tvmsched.errors import DeviceError, InputError
+from tvmsched.errors import DeviceError
 from tvmsched.runtime.archive import Blob
 from tvmsched.runtime.lanes import CpuLane, Holdings, Layout, QueueLane
 from tvmsched.runtime.launcher import Code
 from tvmsched.runtime.machine import Machine
-from tvmsched.runtime.memory import OverBudgetError
+from tvmsched.runtime.memory import OverBudgetError, address
 from tvmsched.runtime.plan import HOST, Plan, is_cpu
 from tvmsched.runtime.sizing import DRAW, ENTROPY, Values
 from tvmsched.runtime.workspace import Span, Turns, Workspace
 
 _MOST_SPARE_BYTES = 256 << 20
+_SMALL_NANOSECONDS = 20_000
 
 
 class Executor:
@@ -79,6 +80,13 @@ class Executor:
         finally:
             self._idle.put(workspace)
 
+    def run_alone(self, addresses: Sequence[int]) -> None:
+        workspace = self._take()
+        try:
+            workspace.alone(addresses)
+        finally:
+            self._idle.put(workspace)
+
     def _take(self) -> Workspace:
         try:
             return self._idle.get_nowait()
@@ -97,10 +105,11 @@ class Specialisation:
     def __init__(self, executor: Executor, values: Values, draws: Iterator[int]) -> None:
         self.executor, self._values, self._draws = executor, values, draws
         plan, names = executor.plan, executor.plan.sizing.table
-        self._results = [(tuple(map(values, x.shape)), x.dtype) for x in plan.results]
+        self.results = [(tuple(map(values, x.shape)), np.dtype(x.dtype)) for x in plan.results]
         self._checks = [check.at(values) for check in plan.checks]
-        self._tables = [np.array(list(map(values, names)), np.int64)] if names else []
+        self.tables = [np.array(list(map(values, names)), np.int64)] if names else []
         self._random = {name: names.index(name) for name in (ENTROPY, DRAW) if name in names}
+        self.is_small = _is_small(plan, values)
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -118,15 +127,29 @@ class Specialisation:
         calling thread drives every device itself.
         """
         try:
-            results = [np.empty(shape, dtype) for shape, dtype in self._results]
+            results = [np.empty(shape, dtype) for shape, dtype in self.results]
         except (MemoryError, ValueError) as error:
             raise DeviceError(f"cpu:0 has no room for the outputs: {error}") from None
-        tables = [self._tables[0].copy()] if self._random else self._tables
+        tables = [self.tables[0].copy()] if self._random else self.tables
         for name, slot in self._random.items():
             tables[0][slot] = next(self._draws) if name == DRAW else secrets.randbits(62) + 1
-        self.executor.run([*inputs, *results, *tables], spans, turns)
+        if self.is_small and spans is None and turns is None:
+            self.executor.run_alone(list(map(address, (*inputs, *results, *tables))))
+        else:
+            self.executor.run([*inputs, *results, *tables], spans, turns)
         count = len(results) - len(self._checks)
         for check, result in zip(self._checks, results[count:], strict=True):
-            if not check.low <= (value := int(result)) <= check.high:
-                raise InputError(check.about(value))
+            check.verify(int(result))
         return results[:count]
+
+
+def _is_small(plan: Plan, values: Values) -> bool:
+    """Whether one CPU does it all, in less time than it would save by waking its helpers."""
+    nanoseconds = 0.0
+    for step in plan.steps:
+        products, others, moved = map(values, step.work)
+        nanoseconds += products / 60 + others / 8 + moved / 20
+        is_plain = is_cpu(step.device) and step.device == plan.steps[0].device and not step.copy
+        if nanoseconds > _SMALL_NANOSECONDS or not is_plain:
+            return False
+    return bool(plan.steps)

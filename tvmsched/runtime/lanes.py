@@ -125,6 +125,12 @@ class CpuLane:
         rows, scratch = range(self._rows[steps[0]], self._rows[steps[-1] + 1]), base + self._scratch
         return lambda arrays: run([0, base, *arrays], scratch, rows)
 
+    def alone(self, arena: Any) -> Start:
+        """What starts all its steps, and leaves the helpers asleep."""
+        base, plan = memory.address(arena), self._plan
+        count = len(plan.input_shapes) + len(plan.results) + bool(plan.sizing.table)
+        return self._launcher.alone([0, base], count, base + self._scratch)
+
     def finish(self) -> None:
         pass
 
@@ -156,6 +162,11 @@ class QueueLane:
 
     def _allocate(self, size: int) -> _Held:
         return self._account.take(size, lambda: _Held(self.queue.allocate(size)))
+
+    def lend(self, size: int) -> Any:
+        """Memory that the model doesn't keep."""
+        with self._allocating:
+            return self.queue.allocate(size)
 
     def _load(self, pool: constants.Pool) -> dict[str, _Held]:
         """The driver's code for each kernel. All that can't be had are reported together."""

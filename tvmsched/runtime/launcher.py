@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -62,3 +62,9 @@ class Launcher:
         words = array.array("q", bases)
         where = words.buffer_info()[0], scratch, self._stride
         team.run(self._code.runner, self._threads, first, len(which), *where)
+
+    def alone(
+        self, bases: Sequence[int], more: int, scratch: int
+    ) -> Callable[[Sequence[int]], None]:
+        """What runs them all with no helpers, given `more` bases."""
+        return team.alone(self._code.runner, self._address, len(self._table), bases, more, scratch)

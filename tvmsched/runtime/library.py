@@ -13,7 +13,6 @@ import shutil
 import struct
 import subprocess
 import tarfile
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any
 from schedules import hardware
 from tvmsched.errors import ModelError, reason
 from tvmsched.runtime import archive
+from tvmsched.runtime.archive import scratch_folder
 from tvmsched.runtime.sizes import Size
 
 _KIND, VERSION = "operator library", 1
@@ -116,7 +116,7 @@ def _for_c(path: Path, codes: Sequence[Code], compiler: str | None) -> bytes:
             f"linking {path} needs the C compiler {compiler!r}: install it, name another with cc=, "
             "or export to .tvml, which needs none"
         )
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         names = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for name, data in zip(names, objects, strict=True):
             name.write_bytes(data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
 import functools
 import mmap
 import threading
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+_HEADER, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -26,7 +28,8 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def address(array: np.ndarray) -> int:
-    return array.ctypes.data
+    """NumPy's C interface has it first in the object. `ctypes.data` takes five times as long."""
+    return _pointer_at(id(array) + _HEADER).value
 
 
 class OverBudgetError(DeviceError):

@@ -45,6 +45,7 @@ def _library() -> ctypes.CDLL:
     _open("tvm_ffi_orcjit", ctypes.RTLD_LOCAL)  # registers its functions
     library.TVMFFIFunctionCall.argtypes = (c_void_p, POINTER(_Any), c_int32, POINTER(_Any))
     library.TVMFFIObjectDecRef.argtypes = (c_void_p,)
+    library.TVMFFIEnvSetStream.argtypes = (c_int32, c_int32, c_void_p, c_void_p)
     return library
 
 
@@ -76,12 +77,17 @@ class IntegerCall:
         self._function = function
         self._packed = (_Any * (count + 1))(*[_Any(INT)] * count)
         self._values = memoryview(self._packed).cast("B").cast("q")[1 : 2 * count : 2]
-        call, result = _library().TVMFFIFunctionCall, byref(self._packed[count])
-        self._call = functools.partial(call, function.handle, self._packed, count, result)
+        # This copy of the function checks no types.
+        call, result = _library()["TVMFFIFunctionCall"], byref(self._packed[count])
+        self.again = functools.partial(call, c_void_p(function.handle), self._packed, count, result)
+        """Calls it on the same integers, and says whether that failed."""
+
+    def set(self, *values: int) -> None:
+        self._values[:] = memoryview(array.array("q", values))
 
     def __call__(self, *values: int) -> None:
-        self._values[:] = memoryview(array.array("q", values))
-        if self._call():
+        self.set(*values)
+        if self.again():
             raise last_error()
 
 
@@ -109,6 +115,11 @@ def last_error() -> NativeError:
     text = message.data[: message.size].decode(errors="replace")
     _library().TVMFFIObjectDecRef(handle)
     return NativeError(text.strip().partition("\n")[0])
+
+
+def set_stream(device_type: int, number: int, stream: int | None) -> None:
+    """The FFI keeps one for each thread and device."""
+    _library().TVMFFIEnvSetStream(device_type, number, stream, None)
 
 
 def _call(name: str, *args: Object | str | bytes | int | None) -> Object:

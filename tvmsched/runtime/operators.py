@@ -15,6 +15,7 @@ from tvmsched.runtime.arrays import Array
 from tvmsched.runtime.devices.base import Device, Runner
 from tvmsched.runtime.library import Code, Entry, Parameter
 from tvmsched.runtime.sizes import evaluate
+from tvmsched.runtime.untraced import untraced
 
 if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
@@ -58,6 +59,7 @@ class Module:
         names = ", ".join(f"{entry.name} ({code.kind})" for code, entry in self._entries())
         return f"<tvmsched.Module {names}>"
 
+    @untraced
     def __call__(self, *args: Any) -> None:
         self._call(self.entry_name, args)
 

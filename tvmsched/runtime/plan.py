@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from schedules import hardware
-from tvmsched.errors import DeviceError
+from tvmsched.errors import DeviceError, InputError
 from tvmsched.runtime.parts import Sequel
 from tvmsched.runtime.sizes import Size
 from tvmsched.runtime.sizing import Sizing
@@ -153,6 +153,10 @@ class Check:
 
     def at(self, value: Callable[[Size], Size]) -> Check:
         return replace(self, low=value(self.low), high=value(self.high))
+
+    def verify(self, value: int) -> None:
+        if not self.low <= value <= self.high:
+            raise InputError(self.about(value))
 
     def about(self, value: int) -> str:
         return f"{self.fault.format(value=value, size=self.high + 1)}, at {self.where}"

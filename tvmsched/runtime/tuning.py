@@ -93,7 +93,9 @@ def append(path: Path, trials: Sequence[Trial]) -> None:
         with path.open("a+b", buffering=0) as stream:
             size = stream.seek(0, os.SEEK_END)
             is_cut = size and os.pread(stream.fileno(), 1, size - 1) != b"\n"
-            stream.write(("\n" * bool(is_cut) + "".join(x.line() for x in trials)).encode())
+            data = ("\n" * bool(is_cut) + "".join(x.line() for x in trials)).encode()
+            if stream.write(data) < len(data):
+                raise OSError("the disk is full")
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot write the tuning log {path}: {reason(error)}") from None
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from tvmsched.runtime import crew, memory, timeline
 from tvmsched.runtime.devices.base import Wait
-from tvmsched.runtime.lanes import CpuLane, QueueLane, array_position
+from tvmsched.runtime.lanes import CpuLane, QueueLane, Start, array_position
 from tvmsched.runtime.plan import FaultError, Plan, is_cpu
 from tvmsched.runtime.timeline import Run
 
@@ -49,6 +49,14 @@ class Workspace:
         self._plan, self._lanes, self._processors = plan, lanes, processors
         self._arenas = {name: lane.new_arena() for name, lane in lanes.items()}
         self._bound = {False: self._bind(stepwise=False)}
+
+    @functools.cached_property
+    def alone(self) -> Start:
+        """For a plan that is all kernels, on one CPU."""
+        ((run, _),) = self._bound[False][0]
+        lane = self._lanes[run.device]
+        assert isinstance(lane, CpuLane)
+        return lane.alone(self._arenas[run.device])
 
     def _bind(self, *, stepwise: bool) -> tuple[_Bound, list[_Bound]]:
         """All the runs, and each thread's."""

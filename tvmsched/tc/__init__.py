@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from tvmsched.errors import InputError, ModelError, reason
+from tvmsched.foreign import arrays
+from tvmsched.foreign.autograd import make_autograd
 from tvmsched.frontends.tc import lowering, syntax
-from tvmsched.tc import arrays
-from tvmsched.tc.autograd import make_autograd
 from tvmsched.tc.operator import Operator
 from tvmsched.tc.options import (
     Options,

@@ -10,14 +10,16 @@ import numpy as np
 
 from tvmsched import api
 from tvmsched.errors import InputError
+from tvmsched.foreign import arrays, autograd
 from tvmsched.frontends.tc import lowering
 from tvmsched.frontends.tc.program import Program
 from tvmsched.frontends.tc.syntax import Definition
 from tvmsched.model import Model
 from tvmsched.runtime import devices, signature
 from tvmsched.runtime.plan import HOST
+from tvmsched.runtime.recent import Recent
 from tvmsched.runtime.tuning import Settings
-from tvmsched.tc import arrays, autograd
+from tvmsched.runtime.untraced import untraced
 from tvmsched.tc.options import Factory, budget, settings
 from tvmsched.tune import Result, models, session
 
@@ -40,7 +42,7 @@ class Operator:
         self._settings, self._factory = settings(options), options
         self._steering = lowering.steering(definition)
         self._specs = Program(definition.source, str(definition.name), {}).source().inputs
-        self._models: dict[object, Model] = {}
+        self._models = Recent[Model](_MOST_MODELS)
         self._tuned: set[object] = set()
 
     def __repr__(self) -> str:
@@ -49,6 +51,7 @@ class Operator:
         )
         return f"<tvmsched.tc.Operator {self._definition.name}({inputs}) -> ({outputs})>"
 
+    @untraced
     def __call__(
         self,
         *inputs: Any,
@@ -61,7 +64,7 @@ class Operator:
         """Arrays of the inputs' kind: one, or a tuple of several. `cache` is a tuning log."""
         chosen = settings(options)
         if cache:
-            chosen = Result(session.history(session.log_path(cache))).settings | chosen
+            chosen = session.winning(session.log_path(cache)) | chosen
         if not (self._is_training and autograd.is_recorded(inputs)):
             return self._forward(chosen, device, outputs, *inputs)
         if outputs is not None:
@@ -129,14 +132,12 @@ class Operator:
             x.name: int(value) for x, value in named if x.name in self._steering and not value.ndim
         }
         chosen = self._settings | chosen
-        if (model := self._models.get(key := repr((steers, chosen, device, more)))) is None:
-            source = Program(
-                self._definition.source, str(self._definition.name), steers, *more
-            ).source()
-            pin = None if device == HOST else {"*": device}
-            model = api.prepare(source, (), None, None, pin=pin, tuning=chosen)
-            self._models = dict([*self._models.items(), (key, model)][-_MOST_MODELS:])
-        return model
+
+        def make() -> Model:
+            program = Program(self._definition.source, str(self._definition.name), steers, *more)
+            return api.on_one_device(program.source(), device, tuning=chosen)
+
+        return self._models.get(repr((steers, chosen, device, more)), make)
 
     def _forward(self, chosen: Settings, device: Any, outputs: Any, *inputs: Any) -> Any:
         given, where = self._bound(inputs), self._where(device, inputs)

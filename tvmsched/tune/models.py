@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from tvmsched.errors import InputError
 from tvmsched.model import Model
 from tvmsched.runtime import saved, signature
+from tvmsched.runtime.archive import scratch_folder
 from tvmsched.tune import session
 from tvmsched.tune.jobs import ModelJob
 from tvmsched.tune.result import Result
@@ -37,7 +37,7 @@ def run(
     cache: Any,
     search: str,
 ) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         jobs = []
         for number, (each, inputs) in enumerate(calls):
             arrays = signature.bind(each.inputs, inputs_for(each.inputs, inputs), {})

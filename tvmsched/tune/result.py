@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from tvmsched.errors import InputError, ModelError, reason
-from tvmsched.runtime import archive, tuning
+from tvmsched.errors import InputError
+from tvmsched.partition import files
+from tvmsched.runtime import tuning
 from tvmsched.runtime.tuning import Settings, Trial
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 320, 60
@@ -63,8 +64,4 @@ class Result:
             ),
             "</svg>\n",
         ]
-        try:
-            with archive.replacing(archive.as_path(path)) as stream:
-                stream.write("\n".join(lines).encode())
-        except OSError as error:
-            raise ModelError(f"cannot write {path}: {reason(error)}") from None
+        files.write(path, "\n".join(lines))

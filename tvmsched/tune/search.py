@@ -12,8 +12,8 @@ from schedules import knobs
 from tvmsched.runtime.tuning import Trial, winners
 
 _FEWEST_TO_FIT, _CANDIDATES = 6, 200
-# How often to pass over the model's advice.
-_CURIOSITY = 0.15
+# How often to try any setting at all. Some knobs gain only together, which small steps never find.
+_CURIOSITY = 0.3
 # What a failure counts as, in times the default's time.
 _WORST = 8.0
 
@@ -40,14 +40,14 @@ class Search:
         self._trials.append(trial)
 
     def propose(self) -> knobs.Config | None:
-        draw = self._near_the_best if self._is_guided else self._anywhere
+        is_curious = not self._is_guided or self._random.random() < _CURIOSITY
+        draw = self._anywhere if is_curious else self._near_the_best
         drawn = [draw() for _ in range(_CANDIDATES)] + [self._anywhere() for _ in range(50)]
         fresh = [x for x in drawn if self._key(x) not in self._seen]
         if not fresh:
             self.is_exhausted = True
             return None
-        is_advised = self._is_guided and len(self._trials) >= _FEWEST_TO_FIT
-        is_advised &= self._random.random() > _CURIOSITY
+        is_advised = not is_curious and len(self._trials) >= _FEWEST_TO_FIT
         chosen = fresh[int(self._predicted(fresh).argmin()) if is_advised else 0]
         self._seen.add(self._key(chosen))
         return chosen

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import math
 import numbers
 import random
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from rich.console import Console
 from tvmsched.codegen import cache
 from tvmsched.errors import InputError
 from tvmsched.runtime import devices, tuning
-from tvmsched.runtime.archive import as_path
+from tvmsched.runtime.archive import as_path, scratch_folder
 from tvmsched.runtime.tuning import Settings, Trial
 from tvmsched.tune.jobs import Job
 from tvmsched.tune.result import Result
@@ -52,6 +52,20 @@ def log_path(given: Any) -> Path | None:
 
 def history(log: Path | None) -> list[Trial]:
     return tuning.read(log) if log and log.exists() else []
+
+
+def winning(log: Path | None) -> Settings:
+    """A log only grows, so it is read again only when its size or its time has changed."""
+    try:
+        status = log and log.stat()
+    except OSError:
+        return {}
+    return _winning(log, status.st_size, status.st_mtime_ns) if status else {}
+
+
+@functools.lru_cache(16)
+def _winning(log: Path, *_: int) -> Settings:
+    return tuning.settings(log)
 
 
 def run(jobs: Sequence[Job], where: Any, budget: Budget, log: Any, search: str) -> Result:
@@ -91,7 +105,7 @@ class _Session:
 
     def tune(self, job: Job, names: Sequence[str], until: float) -> None:
         # The losers' code would crowd the user's cache.
-        with tempfile.TemporaryDirectory() as folder, self._bar:
+        with scratch_folder() as folder, self._bar:
             workers = [Worker(job, name, {"TVMSCHED_CACHE_DIR": folder}) for name in names]
             pool = ThreadPoolExecutor(len(workers))
             try:

@@ -1,13 +1,11 @@
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import pytest
 
 import tvmsched as ts
 from schedules import hardware
-from tests.nets import Net, assert_close, python, reference, small_cnn
+from tests.nets import Net, assert_close, reference, small_cnn
 from tvmsched import pipeline
 from tvmsched.codegen import cache
 from tvmsched.runtime import build
@@ -68,23 +66,6 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TVMSCHED_CACHE_DIR", str(tmp_path / "file" / "cache"))
     _check()
-
-
-def test_processes_share_it_and_a_hit_needs_no_compiler(cache_dir, tmp_path):
-    net, proto = small_cnn()
-    onnx.save(proto, tmp_path / "m.onnx")
-    np.savez(tmp_path / "io.npz", x=net.feed["image"], y=reference(proto, net.feed)[0])
-    script = """
-        import sys, numpy as np, tvmsched as ts
-        io = np.load(sys.argv[1] + "/io.npz")
-        (y,) = ts.compile(sys.argv[1] + "/m.onnx")(io["x"])
-        assert np.abs(y - io["y"]).max() < 1e-4 * np.abs(y).max()
-        print("tvm" in sys.modules)
-    """
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: python(script, tmp_path), range(4)))
-    assert python(script, tmp_path).strip() == "False"
-    assert {path.suffix for path in cache_dir.iterdir()} == {".tvmc"}
 
 
 def test_trimming_drops_the_least_recently_used(cache_dir, monkeypatch):

@@ -60,6 +60,17 @@ def test_whole_and_split_models(simulated):
     _run(script, simulated)
 
 
+def test_eager_tensors_stay_on_the_gpu(simulated):
+    script = """
+        import warnings; warnings.simplefilter("error")
+        t = ts.eager.Tensor(x := np.arange(12, dtype=np.float32).reshape(3, 4)).cuda()
+        y = (t[1:] @ t.T).sum(1)
+        assert (y.device, y.np().tolist()) == (ts.device("cuda"), (x[1:] @ x.T).sum(1).tolist())
+        assert (t * t).grad(t)().cpu().np().tolist() == (2 * x).tolist()
+    """
+    _run(script, simulated)
+
+
 def test_an_upload_keeps_its_source_until_it_is_done(simulated):
     script = """
         net = Net()

@@ -121,7 +121,7 @@ def test_time_evaluator(ts_device):
 
 def test_parallel_loops_leave_affinity_alone_and_survive_fork():
     python("""
-        import os, signal, sys, numpy as np, tvmsched as ts
+        import os, signal, sys, time, numpy as np, tvmsched as ts
         from tests.tvmsched.runtime.test_operators import lowered
         function, cores = ts.build(lowered("add", "llvm")), os.sched_getaffinity(0)
         def check():
@@ -129,12 +129,29 @@ def test_parallel_loops_leave_affinity_alone_and_survive_fork():
             function(a, a, out)
             assert (out == 2).all() and os.sched_getaffinity(0) == cores
         check()
-        if (child := os.fork()) == 0:
-            signal.alarm(60)
-            check()
-            sys.exit(0)
-        assert os.waitpid(child, 0)[1] == 0
+        time.sleep(0.5)  # with a thread of TVM's pool asleep, a child would hang as it exits
+        for calls in (0, 2):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                for _ in range(calls):
+                    check()
+                sys.exit(0)
+            assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+@pytest.mark.parametrize("target", ["llvm", "llvm -system-lib"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_parallel_loops_from_many_callers(target, threads, monkeypatch):
+    monkeypatch.setenv("TVM_NUM_THREADS", str(threads))
+    function = ts.build(lowered(f"add_on_{threads}", "llvm"), target=target)
+
+    def check(size):
+        a, b = random(size), random(size, seed=1)
+        np.testing.assert_array_equal(call(function, "cpu", a, b, outputs=[a]), [a + b])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, [1, 2, 1000, 100003] * 20))
 
 
 def _library():
@@ -188,6 +205,14 @@ def test_damaged_libraries(tmp_path):
             path.write_bytes(damaged)
             with pytest.raises(ts.ModelError, match=r"ops\.tar"):
                 ts.load_module(path)
+
+
+def test_a_newer_library_is_refused_by_name(tmp_path):
+    _library().export_library(path := tmp_path / "ops.tvml")
+    data = path.read_bytes()
+    path.write_bytes(data[:8] + struct.pack("<I", 2) + data[12:])
+    with pytest.raises(ts.ModelError, match=r"format version 2.*upgrade"):
+        ts.load_module(path)
 
 
 def test_exporting_without_a_c_compiler(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ BODIES = [
     "O(i, j) max=! A(2 * i + k, 2 * j + l) * B(i, j) where k in 0:2, l in 0:2",
     "O(i, j) +=! A(i / 2 * 2 + c, j) * B(i, c) where c in 0:2",
     "O(i) *=! A(i, k) > 0.9 ? A(i, k) : B(5 - k, i % 4)",
+    "O(i, j) = erfc(A(i, j) * B(j, i))",
     "O(i, j) = A((i * j) % 6, j) / B(j, 0) where i in 0:6",
     "T(i) +=! exp(A(i, k)) O(i, j) = log(T(i)) * tanh(B(i, j)) O(i, j) += pow(A(i, j), B(j, i))",
     "O(i, j) = fmax(sqrt(A(i, j)), B(i, j)) + atan2(sin(A(j, i)), erf(B(i, j))) * rsqrt(A(0, j))",

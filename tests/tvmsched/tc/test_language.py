@@ -140,6 +140,8 @@ def test_functions():
         "acos asin atan atanh cbrt ceil cos cosh exp exp2 expm1 log log2 log10 log1p sqrt tan tanh"
     )
     due = {f"{name}(x)": getattr(np, name)(x) for name in names.split()}
+    due |= {"lgamma(x)": scipy.special.gammaln(x), "tgamma(x)": scipy.special.gamma(x)}
+    due |= {"erfc(x + 6) * 1e18": scipy.special.erfc(x + 6) * 1e18}
     due |= {"erfc(x)": scipy.special.erfc(x), "rsqrtf(x)": x**-0.5, "pow(x, 2.5)": x**2.5}
     due |= {"fmax(x, 0.6)": np.fmax(x, 0.6), "max(x, 0.6)": np.maximum(x, 0.6), "x * 0": x * 0}
     due |= {"fmin(x * x, 1 - x)": np.fmin(x * x, 1 - x), "round(-x)": -np.floor(x + 0.5)}

@@ -71,7 +71,8 @@ def fix_sizes(node: Node, why: Exception) -> bool:
 
 def _convert(node: Node, origin: Origin) -> tuple[list[Any], list[str]]:
     supplied = custom.find(node.operator, node.proto.domain)
-    types = [] if supplied else infer(node)
+    is_own = node.proto.domain == support.DOMAIN
+    types = [] if supplied or is_own else infer(node)
     dtypes = [dtype for dtype, _ in types]
     operands = [x for x in node.inputs if x is not None]
     is_fixed = all(sizes.is_fixed(*shape_of(x)) for x in operands) and not folding.has_sizes(node)
@@ -82,7 +83,12 @@ def _convert(node: Node, origin: Origin) -> tuple[list[Any], list[str]]:
             return folded, dtypes
         with node.builder.converting(origin):
             node.inputs = [x if x is None else node.builder.made(x) for x in node.inputs]
-            results = _bind(node, _supplied(node, supplied)) if supplied else _emit(node, dtypes)
+            if supplied:
+                results = _bind(node, _supplied(node, supplied))
+            elif is_own:
+                results = _bind(node, CONVERTERS[node.operator](node))
+            else:
+                results = _emit(node, dtypes)
             results = [_unless_empty(node, x) for x in results]
     except Error:
         raise

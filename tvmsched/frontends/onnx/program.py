@@ -36,6 +36,8 @@ def to_graph(source: Source, case: Case, *, is_general: bool = False) -> Graph:
         support.check(graph, opset)  # a saved model may need an operator to be registered again
         items = [Item(proto, opset) for proto in graph.node]
         operands = [Operand(x.name, x.dtype, x.shape, None, (x.name,)) for x in source.inputs]
+        if case.elements:
+            operands[-1] = operands[-1]._replace(elements=(None,) * len(case.elements))
     importer = Importer(source.nodes if source.language == "relay" else ())
     inputs, pattern = _bind(importer, operands, case, _Numbers(is_general))
     weights = {}

@@ -45,7 +45,10 @@ def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
     elif isinstance(model, onnx.ModelProto):
         name, folder, proto = f"model {model.graph.name!r}", None, model
     else:
-        raise ModelError(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
+        hint = ": give it to torch.export.export first" * hasattr(model, "named_modules")
+        raise ModelError(
+            f"expected a path or an onnx.ModelProto, not {type(model).__name__}" + hint
+        )
     try:
         _check_nesting([*proto.graph.node, *(x for each in proto.functions for x in each.node)])
         return _Reader(_upgraded(proto), folder, Spool(spool_folders)).source(name)

@@ -151,6 +151,10 @@ BY_DEFINITION = frozenset(
 )
 """Operators that are expanded into the others that ONNX defines them by."""
 
+DOMAIN = "tvmsched"
+# The last two are in ONNX too, but only in its newest opsets.
+_OWN = ("Fold", "Gradient", "Expm1", "Log1p")
+
 RANDOM = frozenset(
     "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
@@ -159,6 +163,10 @@ _DTYPES: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype.name
     for dtype in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())
 }
+
+
+def domain_of(operator: str) -> str | None:
+    return DOMAIN if operator in _OWN else None
 
 
 def dtype_name(element_type: int, holder: str) -> str:
@@ -243,6 +251,8 @@ def check(graph: onnx.GraphProto | onnx.FunctionProto, opset: int) -> None:
         if compute := custom.find(node.op_type, node.domain):
             for name in (x.name for x in node.attribute if not custom.takes(compute, x.name)):
                 missing[f"{node.op_type} with {name}, which its function lacks"].append(node.name)
+        elif node.domain == domain_of(node.op_type):
+            continue
         elif node.domain not in ("", "ai.onnx"):
             missing[f"{node.domain}.{node.op_type}"].append(node.name)
         elif (handled := attributes_of(node.op_type, opset)) is None:

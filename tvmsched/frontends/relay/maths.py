@@ -6,15 +6,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tvmsched.frontends.relay.writer import Tensor, Writer, ints, listed, operator
+from tvmsched.frontends.relay.table import Tensor, Writer, ints, listed, operator
 
-__all__ = """
-    abs acos add all any argmax argmin asin atan bitwise_and bitwise_not bitwise_or bitwise_xor
-    cast ceil clip copy cos cosh cumsum divide equal erf exp floor floor_divide floor_mod greater
-    greater_equal isinf isnan less less_equal log log10 log2 logical_and logical_not logical_or
-    logical_xor logsumexp max maximum mean min minimum mod multiply negative not_equal power prod
-    round rsqrt sigmoid sign sin sinh sqrt std subtract sum tan tanh trunc variance where
-""".split()
+__all__ = [
+    "abs", "acos", "add", "all", "any", "argmax", "argmin", "asin", "atan", "bitwise_and",
+    "bitwise_not", "bitwise_or", "bitwise_xor", "cast", "ceil", "clip", "copy", "cos", "cosh",
+    "cumsum", "divide", "equal", "erf", "exp", "floor", "floor_divide", "floor_mod", "greater",
+    "greater_equal", "isinf", "isnan", "less", "less_equal", "log", "log2", "log10", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "max", "maximum", "mean", "min",
+    "minimum", "mod", "multiply", "negative", "not_equal", "power", "prod", "round", "rsqrt",
+    "sigmoid", "sign", "sin", "sinh", "sqrt", "std", "subtract", "sum", "tan", "tanh", "trunc",
+    "variance", "where",
+]  # fmt: skip
 
 
 def _unary(name: str, onnx: str) -> Callable[..., Any]:
@@ -84,9 +87,12 @@ def floor_mod(g: Writer, lhs: Tensor, rhs: Tensor) -> Tensor:
 
 @operator("floor_divide", 2)
 def floor_divide(g: Writer, lhs: Tensor, rhs: Tensor) -> Tensor:
+    rest, differs = _remainder(g, lhs, rhs)
     if lhs.dtype.startswith("float"):
-        return g.Floor(g.Div(lhs, rhs))
-    return g.Sub(g.Div(lhs, rhs), g.cast(_remainder(g, lhs, rhs)[1], lhs.dtype))
+        # The quotient itself may round up to a whole number, as 1 / 0.1 does.
+        whole = g.Sub(g.Round(g.Div(g.Sub(lhs, rest), rhs)), g.cast(differs, lhs.dtype))
+        return g.Where(g.Equal(rhs, 0), g.Floor(g.Div(lhs, rhs)), whole)
+    return g.Sub(g.Div(lhs, rhs), g.cast(differs, lhs.dtype))
 
 
 def _axes(data: Tensor, axis: Any, exclude: bool) -> list[int]:

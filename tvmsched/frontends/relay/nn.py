@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from tvmsched.errors import ModelError
+from tvmsched.frontends.relay.table import Tensor, Writer, ints, listed, operator
 from tvmsched.frontends.relay.transform import shaped
-from tvmsched.frontends.relay.writer import Tensor, Writer, ints, listed, operator
 
-__all__ = """
-    adaptive_avg_pool2d avg_pool1d avg_pool2d avg_pool3d batch_flatten batch_matmul batch_norm
-    bias_add conv1d conv2d conv2d_transpose conv3d dense dropout gelu global_avg_pool2d
-    global_max_pool2d layer_norm leaky_relu log_softmax matmul max_pool1d max_pool2d max_pool3d
-    pad prelu relu softmax upsampling
-""".split()
+__all__ = [
+    "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_flatten",
+    "batch_matmul", "batch_norm", "bias_add", "conv1d", "conv2d", "conv2d_transpose", "conv3d",
+    "dense", "dropout", "gelu", "global_avg_pool2d", "global_max_pool2d", "layer_norm",
+    "leaky_relu", "log_softmax", "matmul", "max_pool1d", "max_pool2d", "max_pool3d", "pad", "prelu",
+    "relu", "softmax", "upsampling",
+]  # fmt: skip
 
 relu = operator("nn.relu")(lambda g, data: g.Relu(data))
 gelu = operator("nn.gelu")(lambda g, data: g.Gelu(data))

@@ -10,12 +10,13 @@ import numpy as np
 
 from tvmsched.errors import ModelError
 from tvmsched.frontends.relay.expr import dtype_name
-from tvmsched.frontends.relay.writer import Tensor, Writer, ints, listed, operator
+from tvmsched.frontends.relay.table import Tensor, Writer, ints, listed, operator
 
-__all__ = """
-    arange broadcast_to concatenate expand_dims full ones ones_like repeat reshape reshape_like
-    reverse shape_of split squeeze stack strided_slice take tile transpose zeros zeros_like
-""".split()
+__all__ = [
+    "arange", "broadcast_to", "concatenate", "expand_dims", "full", "ones", "ones_like", "repeat",
+    "reshape", "reshape_like", "reverse", "shape_of", "split", "squeeze", "stack", "strided_slice",
+    "take", "tile", "transpose", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def shaped(g: Writer, data: Tensor, shape: Any) -> Tensor:

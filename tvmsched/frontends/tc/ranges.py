@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm import ir, sym, tirx
+from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from topi_ext import expr
@@ -21,10 +21,8 @@ class Subscript:
 
 class Bounds:
     def __init__(self, ranges: Mapping[Var, range]) -> None:
-        self._analyzer = sym.Analyzer()
-        for var, span in ranges.items():
-            stop = max(span.stop, span.start + 1)
-            self._analyzer.bind(var, ir.Range(expr.index(span.start), expr.index(stop)))
+        spans = {var: (x.start, max(x.stop, x.start + 1)) for var, x in ranges.items()}
+        self._analyzer = expr.analyzer(spans)
 
     def of(self, index: Expr, conditions: Sequence[Expr] = ()) -> tuple[int, int]:
         """Its least and its greatest value, or wider, where the conditions hold."""

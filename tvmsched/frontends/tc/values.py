@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.tirx import Expr, Select
 
 from topi_ext import expr
-from topi_ext.math import expm1, isnan, shared
+from topi_ext.math import expm1, from_c, isnan, shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,13 +143,13 @@ _OF_ONE = """
 _FUNCTIONS: dict[str, tuple[int, Callable[..., Expr]]] = {
     **{name: (1, getattr(tirx, name)) for name in _OF_ONE.split()},
     **{name: (2, getattr(tirx, name)) for name in ("atan2", "fmod", "hypot")},
+    **{name: (1, functools.partial(from_c, name)) for name in ("erfc", "lgamma", "tgamma")},
     **dict.fromkeys(("nearbyint", "rint"), (1, tirx.nearbyint)),
     "cbrt": (
         1,
         lambda x: shared(x, lambda x: _with_sign(tirx.power(tirx.abs(x), _like(x, 1 / 3)), x)),
     ),
     "copysign": (2, lambda a, b: _shared(_with_sign, a, b)),
-    "erfc": (1, lambda x: tirx.Sub(_like(x, 1), tirx.erf(x))),
     "expm1": (1, expm1),
     "fabs": (1, tirx.abs),
     "fdim": (2, lambda a, b: tirx.Max(tirx.Sub(a, b), _like(a, 0))),

@@ -7,19 +7,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tvmsched import api, compiler, specialiser
 from tvmsched.errors import InputError
+from tvmsched.foreign import arrays
 from tvmsched.frontends.relay import analysis
 from tvmsched.frontends.relay.expr import Expr, Function
 from tvmsched.partition.placer import Placer, Wishes
 from tvmsched.relay.graph_executor import as_function, device_for
-from tvmsched.runtime import arrays, signature
+from tvmsched.runtime import signature
 from tvmsched.runtime.devices.base import Device
 from tvmsched.runtime.saved import Request
 
-__all__ = ["CachedFunc", "CompileEngine", "get"]
+__all__ = ["get"]
 
 
 class CachedFunc:
@@ -57,14 +56,7 @@ class _Jitted:
             raise InputError(
                 f"it takes {count} inputs and {wanted} outputs, not {len(args)} arrays"
             )
-        for result, out in zip(self._model(*args[:count]), args[count:], strict=True):
-            is_numpy = isinstance(out, np.ndarray) and out.flags.writeable
-            if isinstance(out, arrays.Array):
-                out.copyfrom(result)
-            elif is_numpy and (out.shape, out.dtype) == (result.shape, result.dtype):
-                out[...] = result
-            else:
-                raise InputError(f"an output needs a writable {result.dtype}{list(result.shape)}")
+        arrays.fill(args[count:], self._model(*args[:count]), self._model.output_names)
 
 
 class CompileEngine:

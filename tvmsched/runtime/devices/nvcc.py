@@ -12,12 +12,12 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tvmsched.errors import DeviceError, reason
+from tvmsched.runtime.archive import scratch_folder
 
 # The driver can finish this for any later GPU, and every compiler since CUDA 10 writes it.
 _PORTABLE = 75
@@ -54,7 +54,7 @@ def compile_source(source: str, arch: str) -> bytes:
     number = arch.removeprefix("sm_")
     if nvcc := _nvcc():
         oldest = min(int(number.rstrip("af")), _PORTABLE)
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             Path(folder, "k.cu").write_text(source)
             command = [nvcc, "--fatbin", "-w", "k.cu", "-o", "k.fatbin"]
             command += [f"-gencode=arch=compute_{oldest},code=[compute_{oldest},{arch}]"]

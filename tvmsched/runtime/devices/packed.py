@@ -6,40 +6,19 @@ import contextlib
 import functools
 import os
 import platform
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from schedules import hardware
 from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime import cpu
+from tvmsched.runtime import cpu, team
 from tvmsched.runtime.devices import cuda, nvcc
 from tvmsched.runtime.devices.base import Device, Queue, Runner
 
 if TYPE_CHECKING:
     from tvmsched.runtime.library import Code, Entry
-
-_ONE_CORE_EACH = -2  # TVM's kSpecifyOneCorePerThread
-_pool = threading.local()
-
-
-def _prepare_thread_pool(most: int | None = None) -> None:
-    """Once in each calling thread: TVM would use half the cores, and pin the caller to one."""
-    import tvm
-
-    # By default its idle workers spin for a good tenth of a second.
-    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "5000")
-    is_linux = hasattr(os, "sched_getaffinity")
-    allowed = os.sched_getaffinity(0) if is_linux else set(range(os.cpu_count() or 1))
-    chosen = os.environ.get("TVM_NUM_THREADS", "")
-    count = most or (int(chosen) if chosen.isdecimal() else 0) or cpu.usable_cores()
-    cores = [str(core) for core in sorted(allowed)[:count]]
-    tvm.get_global_func("runtime.config_threadpool")(_ONE_CORE_EACH, len(cores), cores)
-    if is_linux:
-        os.sched_setaffinity(0, allowed)
-    _pool.process = os.getpid()
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,12 +56,13 @@ class _TvmDevice(Device):
         with self._reporting("copy"):
             target[...] = memory.numpy()
 
-    def _function(self, code: Code, entry: Entry) -> Callable[..., None]:
+    def _function(self, code: Code, entry: Entry, *more: bytes) -> tuple[Callable[..., None], Any]:
+        """And its module, which has `more` objects linked in."""
         if code.isa not in {isa.name for isa in hardware.host_instruction_sets()}:
             raise DeviceError(f"{entry.name} was built for {code.isa}, which this CPU lacks")
         with self._reporting(f"load {entry.name}"):
             # A system library registers pointers to its code with TVM.
-            module = _link(tuple(code.objects), forever=code.system_lib)
+            module = _link((*code.objects, *more), forever=code.system_lib)
             function = module.get_function(entry.name)
 
         def call(*args: Any, module: Any = module) -> None:
@@ -91,7 +71,7 @@ class _TvmDevice(Device):
             except Exception as error:  # TVM raises many types
                 raise DeviceError(f"{entry.name} failed on {self}: {reason(error)}") from None
 
-        return call
+        return call, module
 
 
 class Cpu(_TvmDevice):
@@ -103,14 +83,23 @@ class Cpu(_TvmDevice):
         return platform.processor() or platform.machine()
 
     def _load(self, code: Code, entry: Entry) -> Runner:
-        function = self._function(code, entry)
+        if not any(b"TVMBackendParallelLaunch" in each for each in code.objects):
+            function, _ = self._function(code, entry)
+            return lambda args, _: function(*args)
+        if any(b"TVMBackendParallelBarrier" in each for each in code.objects):
+            raise DeviceError(
+                f"{entry.name} has a barrier inside a parallel loop: make it two parallel loops"
+            )
+        from tvmsched.codegen import parallel, runner
 
-        def run(args: Sequence[Any], _: Mapping[str, Any]) -> None:
-            if (process := getattr(_pool, "process", None)) != os.getpid():
-                _prepare_thread_pool(process and 1)  # after a fork, this thread's workers are gone
-            function(*args)
-
-        return run
+        isa, chosen = hardware.host_cpu().isa, os.environ.get("TVM_NUM_THREADS", "")
+        threads = cpu.thread_count((int(chosen) if chosen.isdecimal() else 0) or None)
+        function, module = self._function(code, entry, parallel.compile_launch(isa))
+        module.get_function(parallel.ADOPT)()
+        native, step = runner.compile_runner(isa), module.get_function(parallel.STEP)
+        return lambda args, _: team.lend(
+            native, threads, step.__chandle__(), lambda: function(*args)
+        )
 
 
 class Cuda(_TvmDevice):
@@ -157,5 +146,5 @@ class Cuda(_TvmDevice):
 
     def _load(self, code: Code, entry: Entry) -> Runner:
         with nvcc.serving_tvm(lambda source: nvcc.compile_source(source, self._arch)):
-            function = self._function(code, entry)
+            function, _ = self._function(code, entry)
         return lambda args, _: function(*args)

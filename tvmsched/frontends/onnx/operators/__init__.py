@@ -1,6 +1,7 @@
 """The converters, a file for each family of operators."""
 
 from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register themselves)
+    bodies,
     elementwise,
     indexing,
     normalisation,

@@ -163,14 +163,10 @@ def _softplus(node: Node) -> relax.Expr:
     return op.multiply(node[0], op.tanh(result)) if node.operator == "Mish" else result
 
 
-@converts("Log1p")
-def _log1p(node: Node) -> relax.Expr:
-    return _formula(node, tirx.log1p)
-
-
-@converts("Expm1")
-def _expm1(node: Node) -> relax.Expr:
-    return _formula(node, expm1)
+@converts("Log1p", "Expm1")
+def _exact_near_zero(node: Node) -> relax.Expr:
+    node.require(_is_float(node), "it takes floats")
+    return _formula(node, tirx.log1p if node.operator == "Log1p" else expm1)
 
 
 @converts("BitCast")

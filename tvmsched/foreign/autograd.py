@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmsched.errors import InputError
-from tvmsched.tc.arrays import is_torch, pytorch
+from tvmsched.foreign.arrays import is_torch, pytorch
 
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[bool]], Sequence[Any]]
 """From the inputs, the outputs' gradients and which inputs need one, a gradient for each input."""

@@ -1,0 +1,86 @@
+"""Our own two operators. Each holds a graph, which it takes as a tensor expression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+from tvm import relax, te
+from tvm.tirx import Expr
+
+from topi_ext import gradient, nn, tensors, transform
+from topi_ext.sizes import Extent
+from tvmsched.frontends.onnx import support
+from tvmsched.frontends.onnx.node import Node, constant, converts
+from tvmsched.graph.graph import Graph, tensor_type
+from tvmsched.graph.operators import Value, to_dataflow
+
+
+def _body(
+    node: Node, types: Sequence[tuple[Sequence[Extent], str]], known: Sequence[np.ndarray | None]
+) -> Callable[[Sequence[te.Tensor]], list[te.Tensor]]:
+    from tvmsched.frontends.onnx.importer import Importer, Item
+
+    graph, importer = onnx.GraphProto.FromString(node.attributes["body"]), Importer()
+    inputs = [relax.Var("x", tensor_type(*each)) for each in types]
+    for given, var, (_, dtype), elements in zip(graph.input, inputs, types, known, strict=True):
+        importer.values[given.name] = var
+        if elements is not None and dtype == "int64":
+            importer.reveal(given.name, elements)
+    importer.values |= {x.name: constant(support.to_array(x)) for x in graph.initializer}
+    importer.convert(Item(proto, node.opset) for proto in graph.node)
+    made = importer.builder
+    outputs = [made.made(importer.value(output.name)) for output in graph.output]
+    flow = to_dataflow(
+        Graph(inputs, {}, made.bindings, outputs, (), made.origins, made.expressions, ())
+    )
+
+    def define(given: Sequence[te.Tensor]) -> list[te.Tensor]:
+        tensors = dict(zip(flow.inputs, given, strict=True))
+
+        def find(value: Value) -> te.Tensor:
+            literal = value.literal
+            if literal is None:
+                return tensors[value]
+            return transform.table(literal.astype(object), value.dtype)
+
+        for operator in flow.operators:
+            results = operator.define(list(map(find, operator.operands)))
+            tensors.update(zip(operator.results, results, strict=True))
+        return list(map(find, flow.results))
+
+    return define
+
+
+@converts("Gradient")
+def _gradient(node: Node) -> relax.Expr:
+    """By one of the body's inputs, given those and then the gradients of its outputs."""
+    count, position = node.get("count"), node.get("position")
+    types = [(node.shape(i), node.dtype(i)) for i in range(count)]
+    forward = _body(node, types, node.elements[:count])
+
+    def backward(*given: te.Tensor) -> te.Tensor:
+        # Once fused, other operands may be computed from this one. They must count as constants.
+        inputs = list(given[:count])
+        inputs[position] = transform.elementwise(lambda x: x, given[position])
+        return gradient.gradients(forward(inputs), given[count:], [inputs[position]])[0]
+
+    return node.te(backward, *node.every())
+
+
+@converts("Fold")
+def _fold(node: Node) -> relax.Expr:
+    """Along the last axis of its inputs. The body takes the totals so far, and then an element."""
+    dtypes = [node.dtype(i) for i in range(len(node.inputs))] * 2
+    step = _body(node, [((), dtype) for dtype in dtypes], [None] * len(dtypes))
+
+    def combine(*values: Expr) -> list[Expr]:
+        scalars = [transform.compute((), _giving(x), "scalar") for x in values]
+        return [tensors.inlined(x, []) for x in step(scalars)]
+
+    return node.te(lambda *rows: nn.fold(rows, combine), *node.every())
+
+
+def _giving(value: Expr) -> Callable[[], Expr]:
+    return lambda: value
