@@ -1,0 +1,75 @@
+"""Each tensor records how it was made. A gradient walks those records back, with no recursion."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tvmsched.eager.tensor import Tensor
+
+Backward = Callable[["Tensor", Sequence["Tensor"], Sequence[int]], Sequence["Tensor"]]
+"""From the result's gradient and the operands to the gradients of those at some positions."""
+Record = tuple[Backward, Sequence["Tensor"]]
+
+_recording = contextvars.ContextVar("recording", default=True)
+is_recording = _recording.get
+
+
+@contextlib.contextmanager
+def recording(is_on: bool) -> Iterator[None]:
+    token = _recording.set(is_on)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def no_grad() -> contextlib.AbstractContextManager[None]:
+    """Within it, results keep no record: no gradient passes them, and they hold no operands."""
+    return recording(False)
+
+
+def ordered(
+    roots: Sequence[Tensor], operands: Callable[[Tensor], Sequence[Tensor]]
+) -> list[Tensor]:
+    """All that `roots` are made from, each after its operands."""
+    seen: set[int] = set()
+    found, stack = [], [(root, False) for root in roots[::-1]]
+    while stack:
+        tensor, is_ready = stack.pop()
+        if is_ready:
+            found.append(tensor)
+        elif id(tensor) not in seen:
+            seen.add(id(tensor))
+            stack += [(tensor, True), *((each, False) for each in operands(tensor)[::-1])]
+    return found
+
+
+def gradients(
+    root: Tensor, head: Tensor, leaves: Sequence[Tensor], *, only_traced: bool = False
+) -> list[Tensor | None]:
+    """None for a leaf that `root` doesn't depend on."""
+
+    def operands(tensor: Tensor) -> Sequence[Tensor]:
+        is_open = tensor._kind.is_traced or not only_traced
+        return tensor._record[1] if tensor._record and is_open else ()
+
+    order, wanted = ordered([root], operands), set(map(id, leaves))
+    varying = set(wanted)
+    for tensor in order:
+        if not varying.isdisjoint(map(id, operands(tensor))):
+            varying.add(id(tensor))
+    totals = {id(root): head}
+    for tensor in reversed(order):
+        given = operands(tensor)
+        positions = [i for i, x in enumerate(given) if id(x) in varying and x.dtype.kind == "f"]
+        if not (positions and tensor._record and id(tensor) in totals):
+            continue
+        own = totals[id(tensor)] if id(tensor) in wanted else totals.pop(id(tensor))
+        for position, part in zip(positions, tensor._record[0](own, given, positions), strict=True):
+            key = id(given[position])
+            totals[key] = totals[key] + part if key in totals else part
+    return [totals.get(id(leaf)) for leaf in leaves]
