@@ -19,7 +19,7 @@ from tvmsched.errors import (
 )
 
 if TYPE_CHECKING:
-    from tvmsched import relay, tc, te, tune
+    from tvmsched import builder, eager, partition, relay, tc, te, tune
     from tvmsched.api import compile, load
     from tvmsched.frontends.custom import register_op
     from tvmsched.frontends.operators import (
@@ -50,15 +50,18 @@ __all__ = [
     "array",
     "build",
     "build_config",
+    "builder",
     "compile",
     "context",
     "decl_buffer",
     "device",
     "devices",
+    "eager",
     "empty",
     "load",
     "load_module",
     "lower",
+    "partition",
     "register_op",
     "relay",
     "system_lib",
@@ -80,7 +83,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("partition", "relay", "tc", "te", "tune"):
+    if name in ("builder", "eager", "partition", "pytorch", "relay", "tc", "te", "tune"):
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names.split():
