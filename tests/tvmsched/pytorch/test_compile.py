@@ -1,0 +1,161 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+
+import tvmsched as ts
+
+torch = pytest.importorskip("torch")
+nn, close = torch.nn, torch.testing.assert_close
+
+from tvmsched import pytorch  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend="tvmsched", dynamic=dynamic, options=options)
+
+
+def cnn():
+    body = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)
+    )
+    return nn.Sequential(body, nn.Flatten(), nn.Linear(128, 200))
+
+
+def test_it_is_found_with_no_import():
+    script = "import torch; assert torch.compile(torch.neg, backend='tvmsched')(torch.ones(1)) < 0"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@torch.no_grad()
+def test_pins_match_module_paths():
+    model, x = cnn().eval(), torch.randn(2, 3, 8, 8)
+    close((fast := compiled(model, pin={"*": "cpu", "0": "cpu:1", "0.3": "cpu"}))(x), model(x))
+    report = pytorch.report(fast)
+    moved = {
+        name.partition("@")[0] for name, on in report.placements[0].pins.items() if on == "cpu:1"
+    }
+    assert (moved, report.left_in_torch) == ({"0.0", "0.1", "0.2"}, [])
+    with pytest.raises(ts.InputError, match=r"'0\.22' matches no node: did you mean '0\.2'"):
+        compiled(model, pin={"0.22": "cpu"})(x)
+    with pytest.raises(ts.InputError, match="no option 'device'"):
+        compiled(model, device="cpu")(x)
+    with pytest.warns(ts.FallbackWarning, match="cuda:99 is absent"):
+        close(compiled(model, devices=["cuda:99"])(x), model(x))
+
+
+def _swap_rows(model):
+    model[2].weight.data[:2] = model[2].weight.data[[1, 0]]
+
+
+CHANGES = [
+    lambda model: model[2].weight.mul_(2),
+    lambda model: model[0][0].weight.data.add_(1),
+    lambda model: model[2].weight.detach().numpy()[100].fill(0),
+    _swap_rows,
+    lambda model: setattr(model[2].weight, "data", torch.randn(200, 128)),
+    lambda model: setattr(model[2], "bias", nn.Parameter(torch.randn(200))),
+    lambda model: model[0][1].running_mean.add_(1),
+    lambda model: model.load_state_dict(cnn().state_dict()),
+]
+
+
+@torch.no_grad()
+def test_no_weight_is_served_stale():
+    for changes in (CHANGES[:2], CHANGES[2:3], CHANGES[3:]):
+        torch.compiler.reset()
+        fast, x = compiled(model := cnn().eval()), torch.randn(1, 3, 8, 8)
+        for change in (lambda _: None, *changes):
+            change(model)
+            close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    close((other := compiled(twin := cnn().eval()))(x), twin(x))
+    assert len(pytorch.report(other).placements) == 1
+
+
+def test_training_gets_pytorchs_gradients_and_statistics():
+    models = (model := cnn().double()), copy.deepcopy(model)
+    for net in (compiled(models[0]), models[1]):
+        torch.manual_seed(1)
+        optimiser = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(
+                net(torch.randn(4, 3, 8, 8).double()), torch.arange(4)
+            ).backward()
+            optimiser.step()
+    close(*(each.state_dict() for each in models))
+
+
+def test_what_is_left_and_what_shares_memory():
+    def function(x, y):
+        y[1:].mul_(2)
+        turned = x.T.exp()
+        ranked = turned.sort(1)[0] * torch.fft.fft(x).abs().sum()
+        torch._dynamo.graph_break()
+        return (
+            ranked + 1,
+            x[1],
+            (z := y + 1),
+            z.T[1:],
+            turned.as_strided((2, 2), (1, 3), 1) * 2,
+            x.T.sin(),
+        )
+
+    x, y = torch.randn(2, 4, 3)
+    fast, (a, b) = compiled(function), (y.clone(), y.clone())
+    found, due = fast(x, a), function(x, b)
+    for results in (found, due):
+        results[2].add_(1)
+    close((found, a), (due, b), check_stride=True)
+    assert found[1].data_ptr() == x[1].data_ptr()
+    assert pytorch.report(fast).left_in_torch[:2] == ["aten.sort.default", "aten._fft_r2c.default"]
+    with pytest.raises(ts.InputError, match="report takes what"):
+        pytorch.report(function)
+
+
+@torch.no_grad()
+def test_sizes_that_vary_compile_once(compiles):
+    linear = nn.Linear(8, 8)
+
+    def function(x, n):
+        y = linear(x).view(x.shape[0] * x.shape[1], 8) / x.shape[1]
+        return y.softmax(0)[:n] + torch.arange(n)[:, None]
+
+    fast = compiled(function, dynamic=True)
+    for batch, length, n in ((2, 5, 4), (3, 7, 6), (4, 33, 9)):
+        close(fast(x := torch.randn(batch, length, 8), n), function(x, n))
+        count = len(compiles) if batch == 2 else count  # noqa: F821
+    assert (pytorch.report(fast).left_in_torch, len(compiles)) == ([], count)
+
+
+@pytest.mark.requires_device("opencl")
+@torch.no_grad()
+def test_on_opencl():
+    model, x = cnn().eval(), torch.randn(2, 3, 8, 8)
+    close((fast := compiled(model, devices=["opencl"], fallback=None))(x), model(x))
+    assert set(pytorch.report(fast).placements[0].pins.values()) == {"opencl:0"}
+
+
+@pytest.mark.filterwarnings("error:.*Dynamo")
+def test_it_does_not_trace_our_own_front_doors():
+    square = ts.tc.define("def f(float(N) A) -> (B) { B(i) = A(i) * A(i) }", training=True).f
+    double, seen = ts.builder.register("double", lambda x: x * 2), []
+
+    def backend(module, examples):
+        seen.extend(node.target for node in module.graph.nodes if node.op.startswith("call"))
+        return module
+
+    function = torch.compile(lambda x: double(square(x.sin()).cos()).sum(), backend=backend)
+    x = torch.randn(5, requires_grad=True)
+    due = (2 * x.sin().square().cos()).sum()
+    close(torch.autograd.grad(function(x), x), torch.autograd.grad(due, x))
+    assert seen == ["sin", "cos", "sum"]
+    x = torch.randn(5)
+    close(compiled(lambda x: x + 1)(pytorch.DeviceTensor(x)).numpy(), (x + 1).numpy())

@@ -1,0 +1,1 @@
+"""PyTorch's ATen operators, and graphs of them, in the table's operators."""

@@ -1,0 +1,173 @@
+"""Products, windows, normalisations and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmsched.frontends.pytorch.table import (
+    defines,
+    filled,
+    product,
+    require,
+    shaped,
+    size,
+    sizes,
+    typed,
+)
+from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, ints, listed
+
+defines("mm bmm")(lambda g, _, a, b: g.MatMul(a, b))
+
+
+@defines("addmm baddbmm")
+def _addmm(g: Writer, _: str, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    result = g.MatMul(a, b) if alpha == 1 else g.Mul(g.MatMul(a, b), alpha)
+    return result if beta == 0 else g.Add(result, bias if beta == 1 else g.Mul(bias, beta))
+
+
+def _window(rank: int, strides: Any, padding: Any, dilation: Any) -> dict[str, list[int]]:
+    window = {"strides": listed(strides, rank), "dilations": listed(dilation, rank)}
+    return window | {"pads": listed(padding, rank) * 2}
+
+
+@defines("convolution")
+def _convolution(g: Writer, _: str, x: Tensor, weights: Tensor, bias: Any, *more: Any) -> Tensor:
+    *steps, is_transposed, output_padding, groups = more
+    window = _window(x.rank - 2, *steps)
+    if is_transposed:
+        window["output_padding"] = listed(output_padding, x.rank - 2)
+    return (g.ConvTranspose if is_transposed else g.Conv)(x, weights, bias, group=groups, **window)
+
+
+def _pool(
+    g: Writer, onnx: str, rank: int, x: Tensor, window: Any, *more: Any, **options: Any
+) -> Any:
+    """PyTorch lets the batch axis be left out."""
+    strides, padding, dilation, is_rounded_up = more
+    options |= _window(rank, strides or window, padding, dilation)
+    options |= {"kernel_shape": listed(window, rank), "ceil_mode": int(is_rounded_up)}
+    if x.rank == rank + 2:
+        return getattr(g, onnx)(x, **options)
+    return [
+        g.Squeeze(each, ints(0)) for each in getattr(g, onnx)(g.Unsqueeze(x, ints(0)), **options)
+    ]
+
+
+def _max_pool(rank: int, g: Writer, x: Tensor, *given: Any) -> list[Tensor]:
+    peaks, places = _pool(g, "MaxPool", rank, x, *given, outputs=2)
+    plane = typed(g, product(g, sizes(g, x)[-rank:]), "int64")
+    return [peaks, g.Sub(places, g.Mul(g.Div(places, plane), plane))]
+
+
+def _average_pool(rank: int, g: Writer, x: Tensor, *given: Any) -> Tensor:
+    window, strides, padding, is_rounded_up, counts_padding, divisor = given
+    require(divisor is None, "divisor_override")
+    steps, options = (
+        (strides, padding, 1, is_rounded_up),
+        {"count_include_pad": int(counts_padding)},
+    )
+    return _pool(g, "AveragePool", rank, x, window, *steps, outputs=1, **options)[0]
+
+
+defines("max_pool2d_with_indices")(lambda g, _, *given: _max_pool(2, g, *given))
+defines("max_pool3d_with_indices")(lambda g, _, *given: _max_pool(3, g, *given))
+defines("avg_pool2d")(lambda g, _, *given: _average_pool(2, g, *given))
+defines("avg_pool3d")(lambda g, _, *given: _average_pool(3, g, *given))
+
+
+@defines("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_pool(g: Writer, dtype: str, x: Tensor, counts: Sequence[int]) -> Tensor:
+    """An axis at a time: each window's elements are gathered, and those past its end left out."""
+    x, shape = g.cast(x, dtype), x.shape
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        cuts = np.arange(count + 1) * shape[axis]
+        starts, ends = cuts[:-1, None] // count, -(-cuts[1:, None] // count)
+        if count != shape[axis]:
+            places, spread = (
+                starts + np.arange((ends - starts).max()),
+                (..., *[None] * (x.rank - axis - 1)),
+            )
+            taken = g.Gather(x, np.minimum(places, ends - 1), axis=axis)
+            total = g.ReduceSum(
+                g.Where((places < ends)[spread], taken, 0), ints(axis + 1), keepdims=0
+            )
+            x = g.Div(total, (ends - starts)[:, 0][spread].astype(dtype))
+    return x
+
+
+@defines("_native_batch_norm_legit_no_training")
+def _batch_norm(g: Writer, dtype: str, x: Tensor, scale: Any, bias: Any, *more: Any) -> Any:
+    mean, variance, _, epsilon = more
+    scale = scale or filled(g, 1, mean.shape, x.dtype)
+    bias = bias or filled(g, 0, mean.shape, x.dtype)
+    nothing = g.constant(np.empty(0, dtype))
+    return [g.BatchNormalization(x, scale, bias, mean, variance, epsilon=epsilon), nothing, nothing]
+
+
+@defines("native_batch_norm")
+def _batch_norm_unless_training(*given: Any) -> Any:
+    require(not given[-3], "training")
+    return _batch_norm(*given[:-3], *given[-2:])
+
+
+def _standardised(g: Writer, x: Tensor, count: int, epsilon: float) -> list[Tensor]:
+    """Over the last `count` axes; and the mean, and the reciprocal of the deviation."""
+    axes = ints([*range(-count, 0)])
+    centred = g.Sub(x, mean := g.ReduceMean(x, axes))
+    inverse = g.Reciprocal(g.Sqrt(g.Add(g.ReduceMean(g.Mul(centred, centred), axes), epsilon)))
+    return [g.Mul(centred, inverse), mean, inverse]
+
+
+def _affine(g: Writer, x: Tensor, scale: Any, bias: Any, shape: Sequence[Any]) -> Tensor:
+    for how, given in ((g.Mul, scale), (g.Add, bias)):
+        x = x if given is None else how(x, shaped(g, g.cast(given, x.dtype), shape))
+    return x
+
+
+@defines("native_layer_norm")
+def _layer_norm(g: Writer, dtype: str, x: Tensor, shape: Sequence[Any], *more: Any) -> Any:
+    scale, bias, epsilon = more
+    result, *statistics = _standardised(g, g.cast(x, dtype), len(shape), epsilon)
+    return [_affine(g, result, scale, bias, shape), *statistics]
+
+
+@defines("native_group_norm")
+def _group_norm(g: Writer, dtype: str, x: Tensor, scale: Any, bias: Any, *more: Any) -> Any:
+    _, channels, _, groups, epsilon = more
+    batch, _, *space = sizes(g, x)
+    grouped = shaped(g, g.cast(x, dtype), [batch, groups, channels // groups, *space])
+    result, *statistics = _standardised(g, grouped, x.rank - 1, epsilon)
+    result = _affine(g, result, scale, bias, [groups, channels // groups, *[1] * len(space)])
+    return [
+        shaped(g, result, sizes(g, x)),
+        *(shaped(g, each, [batch, groups]) for each in statistics),
+    ]
+
+
+@defines("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(g: Writer, dtype: str, query: Tensor, key: Tensor, value: Tensor, *more: Any) -> Any:
+    dropout, is_causal, mask, scale = more
+    require(not dropout, "dropout")
+    operands = [g.cast(x, dtype) for x in (query, key, value)]
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        heads = np.arange(query.shape[1]) // repeats
+        operands[1:] = (g.Gather(x, heads, axis=1) for x in operands[1:])
+    scores = g.MatMul(operands[0], g.Transpose(operands[1], perm=[0, 1, 3, 2]))
+    scores = g.Mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = g.Add(scores, mask := g.cast(mask, dtype))
+    if is_causal:
+        rows, columns = (g.Range(0, typed(g, size(g, x, 2), "int64"), 1) for x in (query, key))
+        is_seen = g.LessOrEqual(columns, g.Unsqueeze(rows, ints(1)))
+        scores = g.Where(is_seen, scores, -math.inf)
+        mask = mask and g.Where(is_seen, mask, -math.inf)
+    result = g.MatMul(g.Softmax(scores, axis=-1), operands[2])
+    totals = OPERATORS["logsumexp"](g, scores, -1)
+    if mask is not None:  # a query that may see nothing gives zeros
+        result = g.Where(g.Equal(g.ReduceMax(mask, ints(-1)), -math.inf), 0, result)
+        totals = g.Where(g.Equal(totals, -math.inf), 0, totals)
+    return [result, totals]

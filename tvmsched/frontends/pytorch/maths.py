@@ -1,0 +1,165 @@
+"""Element-wise operators and reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tvmsched.frontends.pytorch.table import ATEN, defines, product, require, shaped, size, typed
+from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, ints, listed
+
+_UNARY = "abs acos asin atan cos cosh erf exp log log10 log2 rsqrt sigmoid sin sinh sqrt tan tanh"
+_ONNX = "Acosh Asinh Atanh Expm1 Log1p Neg Reciprocal Relu"
+COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
+COMPARISONS |= {"gt": "greater", "ge": "greater_equal"}
+_BINARY = COMPARISONS | {
+    "mul": "multiply",
+    "div": "divide",
+    "remainder": "floor_mod",
+    "fmod": "mod",
+}
+_BINARY |= {name: name for name in ("bitwise_and", "bitwise_or", "bitwise_xor")}
+
+
+def _mapped(how: Callable[..., Tensor], on: str = "") -> Callable[..., Tensor]:
+    return lambda g, dtype, *given: how(g, *(typed(g, x, on or dtype) for x in given))
+
+
+def _onnx(name: str) -> Callable[..., Tensor]:
+    return lambda g, *operands: getattr(g, name)(*operands)
+
+
+def _rounding(how: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda g, dtype, x: how(g, x) if x.dtype.startswith("float") else x
+
+
+for _name in (*_UNARY.split(), "maximum", "minimum"):
+    defines(_name)(_mapped(OPERATORS[_name]))
+for _name in _ONNX.split():
+    defines(_name.lower())(_mapped(_onnx(_name)))
+for _name, _own in _BINARY.items():
+    defines(f"{_name}.Tensor {_name}.Scalar")(_mapped(OPERATORS[_own]))
+for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
+    defines(_name)(_mapped(OPERATORS[_name]))
+for _name in ("isnan", "isinf"):
+    defines(_name)(_mapped(OPERATORS[_name], "float64"))
+for _name in ("ceil", "floor", "trunc"):
+    defines(_name)(_rounding(OPERATORS[_name]))
+defines("round")(_rounding(_onnx("Round")))
+defines("floor_divide")(_mapped(OPERATORS["floor_divide"]))
+defines("bitwise_not")(lambda g, dtype, x: g.Not(x) if dtype == "bool" else g.BitwiseNot(x))
+defines("silu")(_mapped(lambda g, x: g.Mul(x, g.Sigmoid(x))))
+defines("hardswish")(_mapped(_onnx("HardSwish")))
+defines("hardsigmoid")(_mapped(lambda g, x: g.Div(g.Clip(g.Add(x, 3), 0, 6), 6)))
+defines("gelu")(lambda g, dtype, x, approximate: g.Gelu(x, approximate=approximate))
+defines("leaky_relu")(_mapped(lambda g, x, slope: g.Where(g.Greater(x, 0), x, g.Mul(x, slope))))
+defines("sign")(_mapped(lambda g, x: g.Where(g.Equal(x, x), g.Sign(x), 0)))
+
+
+@defines("elu")
+@_mapped
+def _elu(g: Writer, x: Tensor, alpha: Tensor, scale: Tensor, inner: Tensor) -> Tensor:
+    return g.Mul(g.Where(g.Greater(x, 0), x, g.Mul(g.Expm1(g.Mul(x, inner)), alpha)), scale)
+
+
+def _sum(onnx: str, g: Writer, dtype: str, a: Any, b: Any, alpha: Any) -> Tensor:
+    b = typed(g, b, dtype) if alpha == 1 else g.Mul(typed(g, b, dtype), typed(g, alpha, dtype))
+    return getattr(g, onnx)(typed(g, a, dtype), b)
+
+
+defines("add.Tensor add.Scalar")(functools.partial(_sum, "Add"))
+defines("sub.Tensor sub.Scalar")(functools.partial(_sum, "Sub"))
+
+
+@defines("div.Tensor_mode div.Scalar_mode")
+def _divide(g: Writer, dtype: str, a: Any, b: Any, mode: str | None) -> Tensor:
+    result = _mapped(OPERATORS["floor_divide" if mode == "floor" else "divide"])(g, dtype, a, b)
+    return ATEN["trunc.default"](g, dtype, result) if mode == "trunc" else result
+
+
+@defines("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(g: Writer, dtype: str, x: Any, exponent: Any) -> Tensor:
+    wide = dtype if dtype.startswith("float") else "int64"
+    if exponent == 0.5:
+        return g.Sqrt(typed(g, x, wide))
+    return g.Pow(typed(g, x, wide), typed(g, exponent, wide))
+
+
+@defines("clamp clamp.Tensor hardtanh")
+def _clamp(g: Writer, dtype: str, x: Tensor, low: Any, high: Any) -> Tensor:
+    x = g.cast(x, dtype) if low is None else g.Max(g.cast(x, dtype), typed(g, low, dtype))
+    return x if high is None else g.Min(x, typed(g, high, dtype))
+
+
+@defines("where.self")
+def _where(g: Writer, dtype: str, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return g.Where(g.cast(condition, "bool"), g.cast(a, dtype), g.cast(b, dtype))
+
+
+def _axes(x: Tensor, dims: Any) -> list[int]:
+    """None of them stands for all."""
+    is_all = dims is None or not listed(dims) or not x.rank
+    return list(range(x.rank)) if is_all else list(map(x.axis, listed(dims)))
+
+
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def some(g: Writer, dtype: str, x: Tensor, dims: Any, keeps: bool, *_: Any) -> Tensor:
+        return OPERATORS[name](g, g.cast(x, dtype), _axes(x, dims), keeps)
+
+    return some
+
+
+def _of_all(name: str) -> Callable[..., Tensor]:
+    return lambda g, dtype, x, *_: _reduction(name)(g, dtype, x, None, False)
+
+
+for _name, _own in {"sum": "dim_IntList", "mean": "dim", "prod": "dim_int", "any": "dim"}.items():
+    defines(f"{_name}.{_own}")(_reduction(_name))
+    defines(_name)(_of_all(_name))
+
+
+@defines("any.dims")
+def _any(g: Writer, dtype: str, x: Tensor, dims: Any, keeps: bool) -> Tensor:
+    return OPERATORS["any"](g, x, dims if x.rank else None, keeps)
+
+
+def _position(onnx: str, g: Writer, _: str, x: Tensor, dim: int | None, keeps: bool) -> Tensor:
+    if dim is not None and x.rank:
+        return getattr(g, onnx)(x, axis=dim, keepdims=int(keeps))
+    return shaped(g, getattr(g, onnx)(shaped(g, x, [-1]), axis=0), [1] * x.rank * keeps)
+
+
+def _with_position(name: str, g: Writer, *given: Any) -> list[Tensor]:
+    return [_reduction(name)(g, *given), ATEN[f"arg{name}.default"](g, *given)]
+
+
+for _name in ("max", "min"):
+    defines(_name)(_of_all(_name))
+    defines(f"a{_name}")(_reduction(_name))
+    defines(f"arg{_name}")(functools.partial(_position, f"Arg{_name.title()}"))
+    defines(f"{_name}.dim")(functools.partial(_with_position, _name))
+
+
+@defines("var_mean.correction")
+def _moments(g: Writer, dtype: str, x: Tensor, dims: Any, less: Any, keeps: bool) -> list[Tensor]:
+    axes, x = _axes(x, dims), g.cast(x, dtype)
+    centred = g.Sub(x, OPERATORS["mean"](g, x, axes, True))
+    count = typed(g, product(g, [size(g, x, axis) for axis in axes]), dtype)
+    total = OPERATORS["sum"](g, g.Mul(centred, centred), axes, keeps)
+    spread = g.Div(total, g.Max(g.Sub(count, 1 if less is None else less), 0))
+    return [spread, OPERATORS["mean"](g, x, axes, keeps)]
+
+
+defines("var.correction")(lambda *given: _moments(*given)[0])
+defines("_softmax")(lambda g, dtype, x, dim, _: g.Softmax(g.cast(x, dtype), axis=dim))
+defines("_log_softmax")(lambda g, dtype, x, dim, _: g.LogSoftmax(g.cast(x, dtype), axis=dim))
+defines("cumsum")(lambda g, dtype, x, dim, _: g.CumSum(g.cast(x, dtype), np.array(dim)))
+
+
+@defines("topk")
+def _top(g: Writer, _: str, x: Tensor, count: Any, dim: int, largest: bool, *__: Any) -> Any:
+    require(isinstance(count, int), "a free count")
+    return g.TopK(x, ints(count), axis=dim, largest=int(largest), outputs=2)

@@ -1,0 +1,67 @@
+"""ATen's operators by name, and what their definitions are written with.
+
+A definition takes a Writer, the dtype to work in, and the arguments in the order of the schema.
+One that raises leaves its call to PyTorch. A free size is None in a shape, and as an argument an
+int64 Tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvmsched.errors import UnsupportedError
+from tvmsched.frontends.relay import maths, nn, transform  # noqa: F401  (they fill the table)
+from tvmsched.frontends.relay.table import Tensor, Writer, ints
+
+Definition = Callable[..., Any]
+ATEN: dict[str, Definition] = {}
+
+
+def defines(names: str) -> Callable[[Definition], Definition]:
+    def register(definition: Definition) -> Definition:
+        ATEN.update({x if "." in x else f"{x}.default": definition for x in names.split()})
+        return definition
+
+    return register
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(f"it is not supported with {what}")
+
+
+def typed(g: Writer, value: Any, dtype: str) -> Tensor:
+    return g.cast(value, dtype) if isinstance(value, Tensor) else g.scalar(value, dtype)
+
+
+def size(g: Writer, x: Tensor, axis: int) -> Any:
+    known = x.shape[axis]
+    return g.Gather(g.Shape(x), ints(x.axis(axis)).reshape(())) if known is None else known
+
+
+def sizes(g: Writer, x: Tensor) -> list[Any]:
+    return [size(g, x, axis) for axis in range(x.rank)]
+
+
+def product(g: Writer, factors: Sequence[Any]) -> Any:
+    def times(a: Any, b: Any) -> Any:
+        return g.Mul(a, b) if isinstance(a, Tensor) or isinstance(b, Tensor) else a * b
+
+    return functools.reduce(times, factors, 1)
+
+
+def vector(g: Writer, *values: Any) -> Any:
+    if not any(isinstance(x, Tensor) for x in values):
+        return ints(values)
+    parts = (g.Unsqueeze(x, ints(0)) if isinstance(x, Tensor) else ints(x) for x in values)
+    return g.Concat(*parts, axis=0)
+
+
+def shaped(g: Writer, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return g.Reshape(x, vector(g, *shape), allowzero=1)
+
+
+def filled(g: Writer, value: Any, shape: Sequence[Any], dtype: str) -> Tensor:
+    return g.Expand(typed(g, value, dtype), vector(g, *shape))

@@ -1,0 +1,125 @@
+"""The backend of `torch.compile`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from tvmsched import api
+from tvmsched.errors import InputError
+from tvmsched.frontends.pytorch import calls, graphs
+from tvmsched.model import Model
+from tvmsched.partition.request import Matcher
+from tvmsched.pytorch.segments import Cut
+from tvmsched.runtime.plan import HOST, Origin
+from tvmsched.runtime.saved import Source
+
+# What `torch.compile` wraps a function in. PyTorch tells a backend neither the model that a graph
+# is from nor, when models share a graph, which is running, but this function's frame has both.
+_WRAPPER = "compile_wrapper"
+
+
+def _caller() -> dict[str, Any]:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != _WRAPPER:
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+def _captures(context: Any) -> dict[Capture, None]:
+    return vars(context).setdefault("_tvmsched", {}) if context else {}
+
+
+def captures_of(compiled: Any) -> Sequence[Capture]:
+    """Those that have run in its calls."""
+    for name in ("_compiled_call_impl", "_forward", "forward"):
+        if function := getattr(compiled, name, None):
+            compiled = function
+            break
+    if getattr(getattr(compiled, "__code__", None), "co_name", "") != _WRAPPER:
+        raise InputError(f"report takes what torch.compile gives, not {type(compiled).__name__}")
+    return list(_captures(inspect.getclosurevars(compiled).nonlocals["self"]))
+
+
+class Capture:
+    """One graph of a model, and that of its gradient if it needs one."""
+
+    def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
+        self.cuts: list[Cut] = []
+        self._options, self._is_checked = dict(options), False
+        function = _caller().get("fn")
+        root = getattr(function, "__self__", getattr(function, "__wrapped__", None))
+        named = root.named_modules() if isinstance(root, torch.nn.Module) else ()
+        self._paths = {id(each): path for path, each in named}
+        self._is_whole = not getattr(
+            getattr(module, "compile_subgraph_reason", None), "graph_break", True
+        )
+        self._nodes: list[Origin] = []
+
+    def forward(self, module: Any, examples: Sequence[Any]) -> Callable[..., Any]:
+        return self._cut(module, ())
+
+    def inference(self, module: Any, examples: Sequence[Any]) -> Callable[..., Any]:
+        return self._cut(
+            module, torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        )
+
+    def _cut(self, module: Any, static: Sequence[int]) -> Callable[..., Any]:
+        calls_ = (x for x in module.graph.nodes if x.op == "call_function")
+        self._nodes += (graphs.origin(node, self._paths) for node in calls_)
+        self.cuts.append(cut := Cut(module, static, self._paths, self._compile))
+
+        def run(given: list[Any]) -> Any:
+            return cut.run(*given)
+
+        vars(run)["_boxed_call"] = True
+        return run
+
+    def _compile(self, source: Source) -> Model:
+        """A pin need not match anything in this part of the model."""
+        pins, matcher = self._options.get("pin") or {}, Matcher(source.nodes)
+        devices = self._options.get("devices") or [HOST, *pins.values()]
+        own = {pattern: device for pattern, device in pins.items() if matcher.find(pattern)}
+        options: dict[str, Any] = self._options | {"pin": own, "devices": devices}
+        return api.compile(source, **options)
+
+    def enter(self) -> None:
+        """Before each call. An error here reaches the user as it is, not wrapped in PyTorch's."""
+        known = _captures(_caller().get("self"))
+        if not self._is_checked:
+            self._check(is_first=not known)
+        known[self], self._is_checked = None, True
+
+    def _check(self, *, is_first: bool) -> None:
+        api.check_options("the tvmsched backend", self._options)
+        pins = self._options.get("pin") or {}
+        if not (isinstance(pins, Mapping) and all(isinstance(x, str) for x in pins)):
+            raise InputError('"pin" maps module paths to devices, such as {"layer4": "cuda:0"}')
+        matcher = Matcher([*self._nodes, *(Origin(f"{x}@", "") for x in self._paths.values())])
+        for pattern in (x for x in pins if not matcher.find(x)):
+            message = f"the pin {pattern!r} matches no node: {matcher.hint(pattern)}"
+            if self._paths and not pattern.startswith("op:") and "@" not in pattern:
+                raise InputError(message)
+            if self._is_whole and is_first:
+                warnings.warn(message, stacklevel=1)
+
+
+def backend(
+    module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    """`options` are arguments of `ts.compile`. Inductor's modes mean nothing here."""
+    capture = Capture(module, options or {})
+    compilers = {"fw_compiler": capture.forward, "inference_compiler": capture.inference}
+    run = aot_autograd(**compilers, decompositions=calls.decompositions())(module, examples)
+
+    def call(*given: Any) -> Any:
+        capture.enter()
+        return run(*given)
+
+    return call
