@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
 
 
+_Checked = Callable[[Sequence[Any]], None]
+"""Starts a call on the memory of arguments like those that were checked."""
+_MOST_CHECKED = 1024
+
+
 class Module:
     """Functions by name. One name may have a version for each kind of device."""
 
@@ -28,6 +33,7 @@ class Module:
         self._codes: list[Code] = []
         self._listing = listing
         self._runners: dict[tuple[str, Device], Runner] = {}
+        self._checked: dict[Hashable, _Checked] = {}
         self._add(codes)
 
     def _entries(self) -> Iterator[tuple[Code, Entry]]:
@@ -53,7 +59,7 @@ class Module:
         """The function that calling the module calls: the first."""
         if not self._codes:
             raise InputError("the module has no functions")
-        return self.names[0]
+        return next(self._entries())[1].name
 
     def __repr__(self) -> str:
         names = ", ".join(f"{entry.name} ({code.kind})" for code, entry in self._entries())
@@ -105,6 +111,9 @@ class Module:
         return evaluator
 
     def _call(self, name: str, args: Sequence[Any]) -> None:
+        if checked := self._checked.get(_kinds(name, args)):
+            checked([arg._memory for arg in args])
+            return
         start, staged = self._prepare(name, args)
         start()
         for target, result in staged:
@@ -151,7 +160,17 @@ class Module:
         outputs = [x for each, x in zip(entry.parameters, values, strict=True) if each.written]
         if all(0 in output.shape for output in outputs):
             return lambda: None, []
+        if kinds := _kinds(name, args):
+            if len(self._checked) >= _MOST_CHECKED:
+                self._checked.clear()
+            self._checked[kinds] = lambda memory: run(memory, variables)
         return lambda: run(raw, variables), staged
+
+
+def _kinds(name: str, args: Sequence[Any]) -> Hashable:
+    """All that a call's checks depend on, if its arguments are device arrays."""
+    kinds = [(x.shape, x.dtype, x.device) for x in args if type(x) is Array]
+    return (name, *kinds) if len(kinds) == len(args) else None
 
 
 def _stage(name: str, parameter: Parameter, arg: Any, device: Device) -> Array:
@@ -214,6 +233,7 @@ def register(codes: Sequence[Code]) -> None:
         for entry in code.entries:
             _system._runners = {k: run for k, run in _system._runners.items() if k[0] != entry.name}
         _system._codes.append(code)
+        _system._checked.clear()
 
 
 def system_lib() -> Module:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi.libinfo
+from tvm import tirx
 
 import schedules
 import topi_ext
@@ -88,13 +89,25 @@ def test_numpy_arguments_and_many_threads(ts_device):
         list(pool.map(work, (0, 1, 5000, 20001)))
 
 
+def test_repeated_calls_take_their_own_arrays_and_sizes(ts_device):
+    module = ts.build(
+        [lowered("add", ts_device), lowered("subtract", ts_device, topi_ext.subtract)], ts_device
+    )
+    for seed, size in enumerate((4, 4, 9, 4, 9)):
+        a, b = random(size, seed=seed), random(size, seed=seed + 10)
+        for name, due in (("add", a + b), ("subtract", a - b)):
+            np.testing.assert_array_equal(call(module[name], ts_device, a, b, outputs=[a]), [due])
+
+
 def test_bad_calls(ts_device):
     function = ts.build(lowered("add", ts_device), ts_device)
     good, frozen = ts.empty(4, "float32", ts_device), np.frombuffer(bytes(16), np.float32)
+    function(good, good, good)  # what passed once must excuse nothing else
     for args, message in (
         ((good, good), r"takes \(A, B, T_add\)"),
         ((good, ts.empty(5, "float32", ts_device), good), r"B has shape \(5,\), not \(4,\).*n = 4"),
         ((good, np.zeros(4), good), "B is float64"),
+        ((good, ts.empty(4, "int32", ts_device), good), "B is int32"),
         ((good, 1.0, good), "B must be an array"),
         ((good, ts.empty(4, device="cpu:1"), good), "needs one device"),
         ((good, good, frozen), "read-only"),
@@ -152,6 +165,19 @@ def test_parallel_loops_from_many_callers(target, threads, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, [1, 2, 1000, 100003] * 20))
+
+
+def test_a_barrier_in_a_parallel_loop_is_refused():
+    def loops(_, outputs):
+        i = tirx.Var("i", "int32")
+        body = tirx.For(i, 0, 8, tirx.ForKind.PARALLEL, tirx.BufferStore(outputs[0], i, [i]))
+        for name in ("barrier_when_finish", "launch_point"):
+            body = tirx.AttrStmt(0, f"pragma_parallel_{name}", tirx.const(1), body)
+        return body
+
+    out = te.extern((8,), [], loops, dtype="int32")
+    with pytest.raises(ts.DeviceError, match="make it two parallel loops"):
+        ts.build(te.create_schedule(out.op), [out])(ts.empty(8, "int32"))
 
 
 def _library():
