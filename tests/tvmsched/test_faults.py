@@ -1,9 +1,12 @@
 """Kills, interrupts, full disks and damaged text. After each, nothing is lost."""
 
+import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -199,7 +202,7 @@ def test_ctrl_c_at_many_moments_of_a_compile(folder):
 
 
 def test_a_cache_at_its_limit(cache_dir, monkeypatch):
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 60_000)
+    monkeypatch.setenv("TVMSCHED_CACHE_LIMIT", "60kB")
     cache.folder().joinpath(".abandoned.partial").touch()
     os.utime(cache_dir / ".abandoned.partial", (0, 0))
 
@@ -216,7 +219,7 @@ def test_a_cache_at_its_limit(cache_dir, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*(damaged line|absent)")
 @pytest.mark.parametrize("option", ["pin", "costs", "tuning"])
 def test_damaged_text_gives_an_error_or_the_right_answer(option, tmp_path):
-    """These files have no checksum, since people edit them. None can change a result."""
+    """People edit these files, so some damage reads as an edit. None can change a result."""
     x, path, errors = relay.var("x", shape=(3,)), tmp_path / "un fichier édité", 0
     function, given = relay.Function([x], relay.exp(x)), np.float32([0, 1, 2])
     ts.compile(function, pin={"*": "cpu:1"}).placement.save(path)
@@ -236,6 +239,33 @@ def test_damaged_text_gives_an_error_or_the_right_answer(option, tmp_path):
                 errors += 1
                 assert path.name in str(error)  # noqa: PT017
     assert errors or option == "tuning"
+
+
+@pytest.mark.parametrize("option", ["pin", "costs"])
+def test_a_table_cut_short_anywhere_is_refused(option, tmp_path):
+    x, path = relay.var("x", shape=(3,)), tmp_path / "table.toml"
+    function = relay.Function([x], relay.exp(relay.tanh(x)))
+    model = ts.compile(function, pin={"*": "cpu:1"})
+    (model.placement if option == "pin" else model.costs).save(path)
+    data = path.read_bytes()
+    for at in range(len(data) - 1):
+        path.write_bytes(data[:at])
+        with pytest.raises(ts.InputError, match=r"table\.toml"):
+            ts.compile(function, **{option: path})
+    path.write_bytes(data + b'"op:tanh" = "cpu:0"' * (option == "pin"))
+    steps = ts.compile(function, **{option: path}).placement
+    assert "cpu:0" in {str(step.device) for step in steps if step.nodes}
+
+
+def test_no_flipped_bit_changes_a_trial():
+    trial = tuning.Trial("é on avx2", {"tile": [6, 2], "chains": 4}, 0.002, 0.003, is_winner=True)
+    line = trial.line().encode().rstrip()
+    for at, bit in itertools.product(range(len(line)), range(8)):
+        damaged = line[:at] + bytes([line[at] ^ 1 << bit]) + line[at + 1 :]
+        with warnings.catch_warnings(record=True) as said, contextlib.suppress(ts.ModelError):
+            warnings.simplefilter("always")
+            found = tuning.parse([damaged, line], "log")
+            assert found == [trial] * (1 if said else 2)
 
 
 def test_arrays_as_people_save_them_at_every_front_door():

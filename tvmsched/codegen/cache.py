@@ -16,11 +16,11 @@ from typing import Any
 import platformdirs
 
 from tvmsched.errors import ModelError
-from tvmsched.runtime import archive, build
+from tvmsched.runtime import archive, build, memory
 
 _KIND, _VERSION = "cache entry", 1
 _SUFFIX = ".tvmc"
-SIZE_LIMIT = 1 << 30
+_LIMIT = "TVMSCHED_CACHE_LIMIT"
 _ABANDONED_SECONDS = 3600
 # For each folder that this process has measured: that, and what it has added since.
 _held: dict[Path, int] = {}
@@ -66,7 +66,8 @@ def put(name: str, content: Any, blobs: Sequence[bytes]) -> None:
 
 def trim() -> None:
     """Remove the least recently used entries beyond the size limit."""
-    if _held.get(here := folder(), SIZE_LIMIT) < SIZE_LIMIT:
+    limit = memory.parse_size(os.environ.get(_LIMIT) or "1GiB", _LIMIT)
+    if _held.get(here := folder(), limit) < limit:
         return  # measuring it takes longer than a small compile
     entries = []
     with contextlib.suppress(OSError):
@@ -80,7 +81,7 @@ def trim() -> None:
     total = _held[here] = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total <= SIZE_LIMIT:
+        if total <= limit:
             _held[here] = total
         else:
             with contextlib.suppress(OSError):

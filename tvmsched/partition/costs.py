@@ -73,8 +73,7 @@ class Costs(dict[str, dict[str, Any]]):
     """Each device's figures, to edit and give as `costs=`."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        lines = ["# How fast each device is. Pass this file as costs= or --costs."]
-        lines.append(f"version = {VERSION}")
+        lines = []
         for device, figures in self.items():
             table = f"devices.{files.quoted(device)}"
             lines += ["", f"[{table}]"]
@@ -82,7 +81,8 @@ class Costs(dict[str, dict[str, Any]]):
             if kernels := figures.get("kernels"):
                 lines += ["", f"[{table}.kernels]"]
                 lines += [f"{files.quoted(name)} = {x!r}" for name, x in kernels.items()]
-        files.write(path, "\n".join([*lines, ""]))
+        comment = "# How fast each device is. Pass this file as costs= or --costs."
+        files.write_document(path, comment, VERSION, lines)
 
 
 def read(given: Any) -> dict[str, dict[str, Any]]:

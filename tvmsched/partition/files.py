@@ -16,13 +16,12 @@ from tvmsched.runtime import archive
 
 VERSION = 1
 _LARGEST_FILE = 64 << 20
-_HEADER = f"""\
+# Comments, so that a file written by hand needs neither, and entries can follow the second.
+_OPENING = "# Keep the last comment of this file, which shows that it has not been cut short."
+_CLOSING = "# The end."
+_PINS_HELP = """\
 # Where each node runs. Edit the devices, and pass this file as pin= or --placement.
-# A key is a node's name, a glob on names, or "op:" and a glob on types. The last match wins.
-version = {VERSION}
-
-[pin]
-"""
+# A key is a node's name, a glob on names, or "op:" and a glob on types. The last match wins."""
 
 
 def quoted(text: str) -> str:
@@ -38,11 +37,21 @@ def write(path: str | os.PathLike[str], text: str) -> None:
         raise ModelError(f"cannot save to {path}: {reason(error)}") from None
 
 
+def write_document(
+    path: str | os.PathLike[str], comments: str, version: int, lines: Iterable[str]
+) -> None:
+    write(path, "\n".join([comments, _OPENING, f"version = {version}", *lines, "", _CLOSING, ""]))
+
+
 class Document:
     """A file with a version and one `table`, in any encoding and line endings that editors use."""
 
     def __init__(self, path: Path, kind: str, newest: int, table: str) -> None:
         self._path, self._lines = path, _lines(path, kind)
+        if _OPENING in self._lines and not any(_CLOSING in line for line in self._lines):
+            raise InputError(
+                f"{path} is cut short: save it again or, if it is whole, add the line `{_CLOSING}`"
+            )
         try:
             content = tomllib.loads("\n".join([*self._lines, ""]))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -96,10 +105,10 @@ def _lines(path: Path, kind: str) -> list[str]:
 def write_pins(path: str | os.PathLike[str], entries: Iterable[tuple[str, str, str]]) -> None:
     """From patterns, their devices, and a remark on each."""
     lines = (
-        f"{quoted(pattern)} = {quoted(device)}  # {''.join(filter(str.isprintable, remark))}\n"
+        f"{quoted(pattern)} = {quoted(device)}  # {''.join(filter(str.isprintable, remark))}"
         for pattern, device, remark in entries
     )
-    write(path, _HEADER + "".join(lines))
+    write_document(path, _PINS_HELP, VERSION, ["", "[pin]", *lines])
 
 
 def read_pins(path: Path) -> list[tuple[str, object, str]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import itertools
-import math
 import os
 import re
 from collections import defaultdict
@@ -16,13 +15,12 @@ from typing import Any
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.partition import costs, files
 from tvmsched.partition.placement import Placement
-from tvmsched.runtime import devices, tuning
+from tvmsched.runtime import devices, memory, tuning
 from tvmsched.runtime.archive import as_path
 from tvmsched.runtime.plan import HOST, Origin
 from tvmsched.runtime.saved import Request
 
 _BY_TYPE = "op:"
-_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 
 
 def updated(request: Request, nodes: Sequence[Origin], **given: Any) -> Request:
@@ -64,14 +62,8 @@ def _name(device: object) -> str:
 def _budgets(given: Any) -> dict[str, int]:
     if not isinstance(given, Mapping | None):
         raise InputError('memory= maps devices to sizes, such as {"cuda:0": "64MiB"}')
-    budgets = {}
-    for device, size in (given or {}).items():
-        found = _SIZE.fullmatch(str(size).strip())
-        if not found or not math.isfinite(float(found[1])):
-            raise InputError(f"the budget of {device} is bytes, or such as '64MiB', not {size!r}")
-        power = " kmgt".index((found[2] or " ").lower())
-        budgets[_name(device)] = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
-    return budgets
+    pairs = (given or {}).items()
+    return {_name(name): memory.parse_size(size, f"the budget of {name}") for name, size in pairs}
 
 
 def _devices(given: Any) -> Any:

@@ -6,7 +6,9 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
+import re
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,13 +16,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tvmsched.errors import DeviceError
+from tvmsched.errors import DeviceError, InputError
 
 T = TypeVar("T")
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 _HEADER, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+
+
+def parse_size(size: object, what: str) -> int:
+    found = _SIZE.fullmatch(str(size).strip())
+    if found:
+        power = " kmgt".index((found[2] or " ").lower())
+        if math.isfinite(count := float(found[1]) * (1024 if found[3] else 1000) ** power):
+            return int(count)
+    raise InputError(f"{what} is bytes, or such as '64MiB', not {size!r}")
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import warnings
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -42,7 +43,12 @@ class Trial:
         )
 
     def line(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)}) + "\n"
+        fields = json.loads(json.dumps(asdict(self)))  # as they will be read
+        return json.dumps({"version": VERSION, **fields, "crc": _crc(fields)}) + "\n"
+
+
+def _crc(fields: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 def workload(what: str, target: hardware.Cpu | hardware.Gpu) -> str:
@@ -61,9 +67,11 @@ def parse(lines: Iterable[str | bytes], name: str) -> list[Trial]:
             fields = json.loads(line)
             if (version := fields.pop("version")) > VERSION:
                 raise ModelError(f"{name} is a tuning log of version {version}: upgrade tvmsched")
+            crc = fields.pop("crc", None)
             trial = Trial(**fields)
             if not (
-                isinstance(trial.workload, str)
+                crc in (None, _crc(fields))
+                and isinstance(trial.workload, str)
                 and isinstance(trial.config, dict)
                 and trial.ratio > 0
             ):

@@ -74,6 +74,9 @@ def test_trimming_drops_the_least_recently_used(cache_dir, monkeypatch):
         os.utime(cache_dir / f"{name}.tvmc", (age, age))
     (cache_dir / "notes.txt").write_bytes(bytes(100_000))
     cache.get("a")
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 25_000)
+    monkeypatch.setenv("TVMSCHED_CACHE_LIMIT", "plenty")
+    with pytest.raises(ts.InputError, match="TVMSCHED_CACHE_LIMIT is bytes"):
+        cache.trim()
+    monkeypatch.setenv("TVMSCHED_CACHE_LIMIT", "25000")
     cache.trim()
     assert sorted(path.stem for path in cache_dir.iterdir()) == ["a", "c", "notes"]
