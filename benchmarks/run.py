@@ -76,7 +76,8 @@ def compiler(path: Path, feed: Feed) -> Callable[..., ts.Model]:
 def _print_kernels(model: ts.Model, feed: Feed, peak: float) -> None:
     for step in model.profile(**feed):
         figures = f"{step.seconds * 1e3:8.3f} ms {step.gflops / peak:5.0%} of the peak"
-        print(f"   {figures}  {step.nodes[-1]} ({', '.join(step.operators)})"[:140])
+        name = step.nodes[-1] if step.nodes else "a copy"
+        print(f"   {figures}  {name} ({', '.join(step.operators)})"[:140])
 
 
 def main() -> int:
