@@ -63,15 +63,15 @@ def test_the_file_is_read_as_people_save_it(proto, model, tmp_path, encoding, en
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"relu" = "cpu:0"', '"relu" = "tpu"', "line 7: 'relu' is pinned to an unknown device"),
-        ('"relu" =', '"rleu" =', "line 7: the pin 'rleu' matches no node: did you mean 'relu'"),
-        ('"relu" = "cpu:0"', '"relu" = cpu:0', "line 7, column 10"),
-        ('"relu" = "cpu:0"', 'a.relu = "cpu:0"', "line 7: put name and device in quotes"),
-        ('"relu" =', '"stem" =', "line 7.*write each key once"),
+        ('"relu" = "cpu:0"', '"relu" = "tpu"', "line 8: 'relu' is pinned to an unknown device"),
+        ('"relu" =', '"rleu" =', "line 8: the pin 'rleu' matches no node: did you mean 'relu'"),
+        ('"relu" = "cpu:0"', '"relu" = cpu:0', "line 8, column 10"),
+        ('"relu" = "cpu:0"', 'a.relu = "cpu:0"', "line 8: put name and device in quotes"),
+        ('"relu" =', '"stem" =', "line 8.*write each key once"),
         ("[pin]", "", r"line \d+: .* entries go under \[pin\]"),
         ("version = 1", "", "starts with `version = 1`"),
         ("version = 1", "version = 2", "format version 2.*upgrade"),
-        ("Relu", "\udcff", "line 7: it is not text"),
+        ("Relu", "\udcff", "line 8: it is not text"),
     ],
 )
 def test_a_mistake_in_the_file_has_its_place(proto, model, tmp_path, old, new, message):
