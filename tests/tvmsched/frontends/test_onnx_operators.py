@@ -50,6 +50,14 @@ def test_an_index_out_of_range(operator):
     assert np.isfinite(model(**net.feed)[0]).all()
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 5), ("n", 4, "m")], ids=str)
+def test_one_constant_index(shape):
+    net = Net()
+    x = net.input((3, 4, 5), "x", shape)
+    picked = [net.Gather(x, np.int64(i), axis=axis) for i, axis in ((2, 0), (-1, 1), (-5, -1))]
+    net.check(*picked, net.Relu(net.Gather(picked[1], np.int64(1), axis=1)))
+
+
 def test_a_constant_index_out_of_range():
     net = Net()
     for data in (net.input((3,)), net.random(3)):

@@ -109,7 +109,12 @@ def scattered(
 @converts("Gather")
 def _gather(node: Node) -> relax.Expr:
     axis = node.axis(node.get("axis", 0))
-    return take(node, node[0], _safe(node, node[1], node.shape()[axis]), axis)
+    indices = _safe(node, node[1], extent := node.shape()[axis])
+    if isinstance(indices, ir.GenericConst) and not shape_of(indices) and sizes.is_fixed(extent):
+        # As a slice, it is read in place by the kernels that follow.
+        one = along(node, node[0], {axis: Span(1, int(indices.value.numpy()))})
+        return node.reshape(one, [n for i, n in enumerate(node.shape()) if i != axis])
+    return take(node, node[0], indices, axis)
 
 
 @converts("GatherElements")
