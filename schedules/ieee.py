@@ -1,4 +1,4 @@
-"""Rewrites the float operations that TVM gives the wrong answer for on NaN."""
+"""Rewrites what TVM gets wrong: float operations on NaN, and arithmetic on booleans."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from topi_ext import expr, math
 Native = Callable[[Expr], Expr | None]
 """A target's own form for an operation on floats, if it has one."""
 
+_NUMERIC = frozenset((*expr.COMPARISONS, tirx.Add, tirx.Mul, tirx.Max, tirx.Min))
+
 
 def exact(root: Expr, native: Native = lambda _: None) -> Expr:
     parts = [exact(child, native) for child in expr.children(root)]
     node, kind = expr.rebuild(root, parts), type(root)
+    if kind in _NUMERIC and expr.dtype_of(parts[0]) == "bool":  # LLVM would be told of floats
+        return kind(*(part.astype("int32") for part in parts)).astype("bool")
     if not (parts and expr.is_float(parts[-1])):
         return node
     if (own := native(node)) is not None:

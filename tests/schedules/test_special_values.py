@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.nets import Net, assert_close
-from tvmsched import tc
+from tvmsched import eager, tc
 
 CASES = {
     "relu": (lambda n, x: n.Relu(x), lambda x: np.maximum(x, 0)),
@@ -92,6 +92,19 @@ def test_small_integers_wrap_inside_a_kernel(dtype, ts_device):
     outputs = net.Less(net.Add(x, y), x), net.Cast(net.Mul(x, y), to=6), net.Mod(net.Sub(x, y), y)
     expected = [a + b < a, (a * b).astype(np.int32), (a - b) % b]
     assert_close(net.run(*outputs, devices=[ts_device], fallback=None), expected)
+
+
+@pytest.mark.parametrize("length", [1, 37])
+def test_arithmetic_on_booleans(length, ts_device):
+    formulas = {"==": np.equal, "!=": np.not_equal, "<": np.less, ">=": np.greater_equal}
+    a, b = (np.resize(x, length) for x in ([True, True, False, False], [False, True]))
+    net = Net()
+    net.check(net.Equal(net.input(a), net.input(b)), devices=[ts_device], fallback=None)
+    for sign, oracle in formulas.items():
+        source = f"def f(bool(N) A, bool(N) B) -> (O) {{ O(i) = A(i) {sign} B(i) }}"
+        np.testing.assert_array_equal(tc.define(source, device=ts_device).f(a, b), oracle(a, b))
+    x, y = (eager.Tensor(each).to(ts_device) for each in (a, b))
+    assert_close([(x + y).np(), (x * y).np(), (x == y).np()], [a + b, a * b, a == b])
 
 
 @pytest.mark.parametrize(
