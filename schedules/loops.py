@@ -47,13 +47,14 @@ class Phase:
 
 def with_sizes(body: Stmt, slot_of: Callable[[Extent], int]) -> Stmt:
     """Have it load the free sizes that it mentions."""
-    loads = []
+    loops = Loops()
     for var in sizes.variables(body):
-        value = expr.load(SIZES, slot_of(size := sizes.from_tir(var)))
-        # The bound lets a division by it ignore signs.
+        # The bound lets a division ignore signs. TVM sees none in a value that has a load in it.
+        value = loops.let("loaded", expr.load(SIZES, slot_of(size := sizes.from_tir(var))))
         least = next((n for n in (1, 0) if sizes.at_least(size, n)), None)
-        loads.append(tirx.Bind(var, value if least is None else tirx.max(value, least)))
-    return _sequence([*loads, body])
+        loops.emit(tirx.Bind(var, value if least is None else tirx.max(value, least)))
+    loops.emit(body)
+    return loops.finish()
 
 
 class Loops:

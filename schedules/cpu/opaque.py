@@ -51,6 +51,22 @@ def schedule(
         return tirx.Evaluate(0) if bind.var in set(free) else bind
 
     body = tvm_ffi.structural_map(function.body, [(tirx.For, serial), (tirx.Bind, unbound)])
-    loops.emit(map_expressions(body, intrinsics.functions))
+    body = map_expressions(body, intrinsics.functions)
+    loops.emit(tvm_ffi.structural_map(body, (tirx.For, _unnested)))
     body = tvm_ffi.structural_map(loops.finish(), (tirx.Var, lambda var: theirs.get(var, var)))
     return Phase(task, tasks, body, tuple(at.buffer for at in memory[len(arguments) :]))
+
+
+def _unnested(loop: tirx.For) -> Stmt:
+    """A vector loop written again by `Loops`, whose stores compile quickly however long."""
+    stores, lanes = tirx.stmt_list(loop.body), expr.constant(loop.extent)
+    is_plain = all(isinstance(x, tirx.BufferStore) for x in stores)
+    if loop.kind != ForKind.VECTORIZED or not (lanes and is_plain):
+        return loop
+    loops = Loops()
+    with loops.vector(lanes) as lane:
+        where = {loop.loop_var: (loop.min + lane).astype(expr.dtype_of(loop.loop_var))}
+        for store in stores:
+            offset, value = (expr.substitute(x, where) for x in (*store.indices, store.value))
+            loops.store(store.buffer, offset, value)
+    return loops.finish()

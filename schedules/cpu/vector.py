@@ -38,7 +38,10 @@ def emit(loops: Loops, nest: Nest, cpu: Cpu) -> None:
             for axis in nest.axes[: max(0, len(nest.axes) - inner)]
         }
         for version in guards.decide(loops, nest.substitute(where)):
-            (_reduce_across_lanes if across else _tile_outputs)(loops, version, lanes)
+            if across:
+                _reduce_across_lanes(loops, version, lanes)
+            else:
+                _tile_outputs(loops, version, min(lanes, lanes_for(version, cpu)))
 
 
 def lanes_for(nest: Nest, cpu: Cpu) -> int:
@@ -49,7 +52,8 @@ def lanes_for(nest: Nest, cpu: Cpu) -> int:
     varying = [True, *(last & expr.variables(x) for x in expr.loads(*nest.expressions))]
     widths = [expr.element_bytes(str(b.dtype)) for b, v in zip(buffers, varying, strict=True) if v]
     count = 1 if nest.reduce_axes else knobs.choose("vectors", interleaving(nest.value), (1, 2, 4))
-    return cpu.lanes(max(4, *widths)) * count
+    # A transposed tile is square and unrolled, so its code grows with the square of its lanes.
+    return cpu.lanes(max(4, *widths)) * (1 if _is_transposed(nest, *_last_two(nest)) else count)
 
 
 def interleaving(value: Expr) -> int:

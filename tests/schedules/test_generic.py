@@ -73,6 +73,37 @@ def test_a_chain_of_views(is_gathered, ts_device):
     net.check(x, devices=[ts_device], fallback=None)
 
 
+@pytest.fixture
+def built(cache_dir, monkeypatch):
+    """LLVM's text of each function."""
+    texts, build = [], llvm.build
+
+    def record(*given):
+        texts.append((module := build(*given)).inspect_source("ll"))
+        return module
+
+    monkeypatch.setattr(llvm, "build", record)
+    return texts
+
+
+def test_a_long_formula_of_a_transpose_is_not_unrolled_further(built):
+    """Four vectors at once, on both sides of a square tile, would take half a minute to compile."""
+    net = Net()
+    net.check(net.Tanh(net.Transpose(net.input((128, 192)))))
+    lanes = hardware.host_cpu().lanes(4)
+    assert 0 < max(text.count("fdiv") for text in built) <= lanes
+
+
+def test_a_division_by_a_free_size_ignores_signs(monkeypatch, cache_dir):
+    lowered, hide = [], llvm._hide_divisions
+    monkeypatch.setattr(llvm, "_hide_divisions", lambda x: lowered.append(x.script()) or hide(x))
+    net = Net()
+    x = net.input((2, 3, 9, 9), "x", ["n", "c", "h", "w"])
+    net.check(net.MatMul(x, x))
+    assert any("T.Div(task" in text for text in lowered)
+    assert not any("rmod" in text for text in lowered)
+
+
 @pytest.mark.parametrize("operator", ["Pad", "GatherElements"])
 def test_a_chain_of_reflections_or_look_ups(operator):
     net = Net()

@@ -126,7 +126,10 @@ def build(functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> tvm.ru
     for step in _PASSES:
         module = step()(module)
     module = tvm.IRModule(
-        {name: f.with_body(_hide_divisions(f.body)) for name, f in module.functions.items()}
+        {
+            k: f.with_body(_hide_bindings(_hide_divisions(f.body)))
+            for k, f in module.functions.items()
+        }
     )
     return tvm.get_global_func("target.build.llvm")(module, target)
 
@@ -139,6 +142,24 @@ def _hide_divisions(body: Stmt) -> Stmt:
         return node if is_plain else hidden(node)
 
     return tvm_ffi.structural_map(body, [(tirx.Div, hide), (tirx.Mod, hide)])
+
+
+def _hide_bindings(body: Stmt) -> Stmt:
+    """TVM's back end expands a name at each use, which takes exponential time on a chain of them.
+
+    It doesn't look through a cell on the stack, and LLVM removes the cell.
+    """
+
+    def hide(node: tirx.Bind) -> Stmt:
+        if str(node.var.ty) != expr.INDEX or not expr.children(node.value):
+            return node
+        loops = Loops()
+        cell = loops.local("cell", 1, expr.INDEX)
+        loops.emit(tirx.BufferStore(cell, node.value, [expr.index(0)]))
+        loops.emit(tirx.Bind(node.var, expr.load(cell, 0)))
+        return loops.finish()
+
+    return tvm_ffi.structural_map(body, (tirx.Bind, hide))
 
 
 def cached_object(key: str, functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> bytes:
