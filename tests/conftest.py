@@ -1,5 +1,7 @@
 import os
+import time
 import zlib
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -13,12 +15,15 @@ pytest.register_assert_rewrite("tests.nets")
 
 
 _CPUS = ["avx512", "avx2", "neon", "tiny-caches"]
+_BEGAN, _ROUND = time.monotonic(), pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="every seed, on every kind of CPU")
+    parser.addoption("--seconds", type=float, help="after these, run only each test's first case")
 
 
+@pytest.hookimpl(trylast=True)  # after -k has chosen
 def pytest_collection_modifyitems(config, items):
     """Each case runs on two of the four kinds of CPU, and other seeded tests on half the seeds."""
 
@@ -35,6 +40,24 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
         config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
         items[:] = filter(is_kept, items)
+    if config.getoption("seconds") is not None:
+        _first_cases_first(items)
+
+
+def _first_cases_first(items):
+    """In rounds, each with twice the cases of the last, so that a cut thins all tests alike."""
+    seen = Counter()
+    for item in items:
+        test = item.path, item.originalname
+        item.stash[_ROUND] = seen[test].bit_length()
+        seen[test] += not item.get_closest_marker("every_case")
+    items.sort(key=lambda item: item.stash[_ROUND])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.stash.get(_ROUND, 0) and time.monotonic() - _BEGAN > item.config.getoption("seconds"):
+        pytest.skip("out of time")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -36,7 +36,7 @@ def _resnet50():
     return net.model(net.Gemm(x, net.weight(1000, 2048), net.random(1000), transB=1))
 
 
-@pytest.fixture(scope="module", params=["resnet50", "minilm"])
+@pytest.fixture(scope="module", params=["minilm", "resnet50"])
 def case(request):
     """The model, what compiles it, its inputs, and ONNX Runtime's outputs."""
     is_resnet = request.param == "resnet50"

@@ -12,6 +12,7 @@ from tvmsched.frontends.onnx.node import PARAMETERS
 TEXT = conformance.PAGE.read_text()
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("operator", conformance.SUPPORTED)
 def test_node_cases(operator, pytestconfig):
     refused = conformance.refused(operator)
