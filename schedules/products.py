@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tvm.tirx import Expr, Var
 
-from schedules.nest import Axis, Nest, by_stride, contiguous_runs, typical_volume
+from schedules.nest import Axis, Nest, Reduction, by_stride, contiguous_runs, typical_volume
 from topi_ext import expr
 
 
@@ -30,11 +30,33 @@ class Product:
         return [axis for run in self.k for axis in run]
 
 
-def match(nest: Nest, constants: Collection[Var]) -> Product | None:
+def few_rows(reduction: Reduction | None, axes: Sequence[Axis]) -> Axis | None:
+    """The rows, if a few of them multiply a far larger matrix that lies along the sum.
+
+    Where both may change between calls, it is quicker to pack the rows than to transpose that.
+    """
+    if not (reduction and reduction.factors) or len(reduction.axes) != 1:
+        return None
+    (k,) = reduction.axes
+    for lesser, greater in (reduction.factors, reduction.factors[::-1]):
+        in_lesser, in_greater = expr.variables(lesser), expr.variables(greater)
+        rows, columns = ([x for x in axes if x.var in used] for used in (in_lesser, in_greater))
+        is_plain = len(rows) + len(columns) == len(axes) and not set(rows) & set(columns)
+        if is_plain and rows and all(x.is_fixed for x in (*axes, k)):
+            m, n = typical_volume(rows), typical_volume(columns)
+            is_along = [expr.stride(x, k.var) for x in expr.loads(greater)] == [1]
+            if is_along and 4 * m <= min(n, k.typical):
+                return max(rows[::-1], key=lambda x: x.typical)
+    return None
+
+
+def match(nest: Nest, constants: Collection[Var], *, pack_rows: bool = False) -> Product | None:
+    """With `pack_rows`, `few_rows` become the columns."""
     factors = nest.reduction.factors if nest.reduction and nest.reduce_axes else None
     if factors is None or expr.dtype_of(factors[0]) == "bool":
         return None
-    best, best_rank = None, (False, False, False)
+    best, best_rank = None, (False, False, False, False)
+    rows = few_rows(nest.reduction, nest.axes) if pack_rows else None
     for a, b in (factors[::-1], factors):
         found = _as_product(nest, a, b)
         if found is None:
@@ -46,7 +68,7 @@ def match(nest: Nest, constants: Collection[Var]) -> Product | None:
         if is_constant or typical_volume(found.m) >= 4:
             room = max(sum(map(expr.typical_size, sources)), typical_volume(nest.axes))
             is_compact = packed <= room
-            rank = (is_compact, is_constant, found.n[-1] is nest.axes[-1])
+            rank = (is_compact, is_constant, rows in found.n, found.n[-1] is nest.axes[-1])
             if rank >= best_rank:
                 best, best_rank = found, rank
     return best

@@ -12,6 +12,7 @@ from tvm.tirx import Var
 from schedules.inline import Inliner, Memory
 from schedules.loops import Phase
 from schedules.nest import Axis, Nest, split_at_divisions
+from schedules.products import few_rows
 from schedules.storage import plan_storage
 from topi_ext import expr, tensors
 from topi_ext.sizes import Extent
@@ -66,9 +67,16 @@ def allocate(name: str, tensor: te.Tensor, order: Sequence[int] | None = None) -
 
 
 def to_nests(
-    arguments: Sequence[Argument], outputs: Sequence[te.Tensor], *, free_layout: bool
+    arguments: Sequence[Argument],
+    outputs: Sequence[te.Tensor],
+    *,
+    free_layout: bool,
+    pack_rows: bool = False,
 ) -> Program:
-    """Inline what can be inlined. With `free_layout`, outputs need not be row-major."""
+    """Inline what can be inlined. With `free_layout`, outputs need not be row-major.
+
+    With `pack_rows`, a product of `few_rows` has them last in memory.
+    """
     inputs = [allocate(f"in{i}", each.tensor, each.order) for i, each in enumerate(arguments)]
     given = {tensors.key(each.tensor): at for each, at in zip(arguments, inputs, strict=True)}
     constants = frozenset(
@@ -91,7 +99,7 @@ def to_nests(
             elif name in storage.summed_axis and tensors.is_view(tensor):
                 fastest = storage.summed_axis[name]  # it is copied anyway, so suit its reader
             else:
-                fastest = _fastest_axis(formula, constants)
+                fastest = _fastest_axis(formula, constants, pack_rows)
             order = sorted(range(tensor.ndim), key=lambda i: i == fastest)
             memory[name] = at = allocate(f"t{len(nests)}", tensor, order)
             nests.append(_nest(formula, at))
@@ -117,7 +125,7 @@ def _is_scrambled(nest: Nest) -> bool:
     return any(offset.stride(axis.var) is None for offset in offsets for axis in nest.axes)
 
 
-def _fastest_axis(formula: Inliner, constants: Collection[Var]) -> int | None:
+def _fastest_axis(formula: Inliner, constants: Collection[Var], pack_rows: bool) -> int | None:
     """The axis that is best to vectorise. It goes last in memory; the others keep their order.
 
     A product with weights wants the axis that only the weights step through, and everything else
@@ -145,6 +153,8 @@ def _fastest_axis(formula: Inliner, constants: Collection[Var]) -> int | None:
         if accesses and not is_product_of_data:
             main = max(accesses, key=lambda access: expr.typical_size(access.source))
             best = min(axes[::-1], key=lambda axis: _distance(expr.stride(main, axis.var)))
+        elif pack_rows:
+            best = few_rows(formula.reduction, axes)
     return formula.axes.index(best) if best else None
 
 

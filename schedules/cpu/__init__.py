@@ -34,7 +34,7 @@ def schedule(
         inputs = [allocate(f"in{i}", each.tensor) for i, each in enumerate(arguments)]
         results = [allocate(f"out{i}", tensor) for i, tensor in enumerate(outputs)]
         return Scheduled(inputs, results, [opaque.schedule(arguments, outputs, inputs + results)])
-    program = to_nests(arguments, outputs, free_layout=free_layout)
+    program = to_nests(arguments, outputs, free_layout=free_layout, pack_rows=True)
     return program.scheduled(phases(program, cpu, exact=exact))
 
 
@@ -56,7 +56,7 @@ class _Chooser:
         self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs}
         self._nests = nests = [lower_maths(nest) for nest in _products_last(program.nests)]
         self._merged = [merge_contiguous(nest) for nest in nests]
-        self._products = [match(nest, program.constants) for nest in self._merged]
+        self._products = [match(x, program.constants, pack_rows=True) for x in self._merged]
         self._constants = program.unchanging()
         self._winograd = [None if exact else winograd.match(x, self._constants, cpu) for x in nests]
 

@@ -3,7 +3,8 @@ import pytest
 
 import tvmsched as ts
 from schedules import hardware
-from schedules.cpu import tiling
+from schedules.cpu import product, tiling
+from schedules.nest import volume
 from tests.nets import Net, assert_close
 from tests.random_graphs import RandomNet
 from tvmsched import tc
@@ -24,6 +25,19 @@ def test_random_matmuls(seed, any_cpu):
     shape = (*net.sizes(net.pick((0, 0, 1, 2)), 4), *map(int, net.rng.integers(1, 200, 2)))
     x, shape = net.matmul(net.input(shape), shape)
     net.check(net.activation(net.Add(x, net.random(shape[-1])), shape)[0])
+
+
+@pytest.mark.parametrize("rows", [(2,), (17,), (3, 11), (9, 1, 2)], ids=str)
+def test_few_rows_are_packed_rather_than_a_large_input(rows, any_cpu, cache_dir, monkeypatch):
+    packed, pack = [], product._pack
+    monkeypatch.setattr(product, "_pack", lambda *x: packed.append(x[0].n) or pack(*x))
+    net = Net()
+    x = net.input((*rows, 141))
+    for shape in ((203, 141), (150, 203)):
+        x = net.Tanh(net.MatMul(x, net.Transpose(net.input(net.weight(*shape)))))
+    net.check(x)
+    assert len(packed) == 2
+    assert all(volume(columns) <= np.prod(rows) for columns in packed)
 
 
 @pytest.mark.parametrize(

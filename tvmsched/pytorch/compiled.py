@@ -73,13 +73,18 @@ class Capture:
     def _cut(self, module: Any, static: Sequence[int]) -> Callable[..., Any]:
         calls_ = (x for x in module.graph.nodes if x.op == "call_function")
         self._nodes += (graphs.origin(node, self._paths) for node in calls_)
-        self.cuts.append(cut := Cut(module, static, self._paths, self._compile))
+        self.cuts.append(cut := Cut(module, static, self._paths, self._compile, self._is_on_host))
 
         def run(given: list[Any]) -> Any:
             return cut.run(*given)
 
         vars(run)["_boxed_call"] = True
         return run
+
+    def _is_on_host(self) -> bool:
+        devices, pins = self._options.get("devices") or [], self._options.get("pin") or {}
+        named = [*(devices if isinstance(devices, list | tuple) else [devices]), *pins.values()]
+        return all(str(each).startswith("cpu") for each in named)
 
     def _compile(self, source: Source) -> Model:
         """A pin need not match anything in this part of the model."""

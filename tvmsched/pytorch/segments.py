@@ -45,14 +45,12 @@ class Segment:
 
     def _is_packed(self, position: int, value: Any) -> bool:
         node = self.inputs[position]
-        # A table is quicker to read where it lies than to watch.
-        is_table = all(user.target is torch.ops.aten.embedding.default for user in node.users)
         return (
             node in self._cut.weights
             and self._changes[position] <= _MOST_CHANGES
             and all(isinstance(size, int) for size in value_of(node).shape)
             and weights.can_watch(value)
-            and not is_table
+            and not (self._cut.is_on_host() and weights.is_quicker_in_place(node))
         )
 
     def _compile(self, given: Sequence[Any]) -> tuple[Model, dict[int, weights.Watch]]:
@@ -104,8 +102,9 @@ class Cut:
         static: Collection[int],
         paths: Mapping[int, str],
         compile: Compile,
+        is_on_host: Callable[[], bool],
     ) -> None:
-        self.paths, self.compile = paths, compile
+        self.paths, self.compile, self.is_on_host = paths, compile, is_on_host
         nodes = [x for x in module.graph.nodes if "_assert_tensor_metadata" not in str(x.target)]
         self.weights = {nodes[i] for i in static if torch.is_tensor(value_of(nodes[i]))}
         self.weights |= {x for x in nodes if x.op == "get_attr"}

@@ -1,4 +1,4 @@
-"""Tells whether a weight has changed since it was packed.
+"""Tells whether a weight is worth packing, and whether it has changed since.
 
 PyTorch's version counter misses a write through `.data` or NumPy, so this reads the memory: a
 kernel sums each page's words times random factors, and two pages agree by chance once in 2**32.
@@ -11,15 +11,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch.fx import Node
 
 from tvmsched.eager import kernels
 from tvmsched.eager.storage import kind_of
+from tvmsched.frontends.pytorch.graphs import value_of
 from tvmsched.frontends.relay.table import Tensor, Writer, ints
 from tvmsched.runtime.plan import HOST
 
 _WORDS = 1024
 # Less than this is quicker to compare with a copy.
 _FEWEST_PAGES = 16
+# With more rows, the checksum is a smaller share of a product than packing saves.
+_MOST_ROWS = 128
 _FACTORS = np.random.default_rng().integers(1, 1 << 32, _WORDS, np.uint32)
 
 
@@ -28,6 +33,23 @@ def _sums(g: Writer, given: Sequence[Tensor]) -> Tensor:
 
 
 _SUMS = kernels.Primitive("checksum", _sums)
+
+
+def is_quicker_in_place(weight: Node) -> bool:
+    """Whether a CPU would spend more on watching it than its readers gain by its being packed."""
+    aten = torch.ops.aten
+
+    def is_light(matrix: Node, user: Node) -> bool:
+        if user.target in (aten.permute.default, aten.t.default):
+            return all(is_light(user, each) for each in user.users)
+        if user.target not in (aten.mm.default, aten.addmm.default) or user.args[-1] is not matrix:
+            return user.target is aten.embedding.default
+        rows, value = value_of(user).shape[0], value_of(matrix)
+        # As in `schedules.products.few_rows`; under four, a product packs nothing.
+        most = min(_MOST_ROWS, min(value.shape) // 4) if value.stride(0) == 1 else 3
+        return isinstance(rows, int) and rows <= most
+
+    return all(is_light(weight, user) for user in weight.users)
 
 
 def can_watch(tensor: Any) -> bool:

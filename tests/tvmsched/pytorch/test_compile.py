@@ -71,12 +71,27 @@ CHANGES = [
 def test_no_weight_is_served_stale():
     for changes in (CHANGES[:2], CHANGES[2:3], CHANGES[3:]):
         torch.compiler.reset()
-        fast, x = compiled(model := cnn().eval()), torch.randn(1, 3, 8, 8)
+        fast, x = compiled(model := cnn().eval()), torch.randn(40, 3, 8, 8)
         for change in (lambda _: None, *changes):
             change(model)
             close(fast(x), model(x), rtol=1e-4, atol=1e-4)
     close((other := compiled(twin := cnn().eval()))(x), twin(x))
     assert len(pytorch.report(other).placements) == 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("rows", "is_packed"), [(5, False), (1, False), (33, True)])
+def test_a_matrix_with_few_rows_is_read_where_it_lies(rows, is_packed, monkeypatch):
+    from tvmsched.pytorch import weights
+
+    watched, watch = [], weights.Watch
+    monkeypatch.setattr(weights, "Watch", lambda x: watched.append(x.ndim) or watch(x))
+    model = nn.Sequential(nn.Linear(128, 200), nn.GELU(), nn.Linear(200, 96))
+    fast, x = compiled(model), torch.randn(1, rows, 128)
+    for _ in range(2):
+        close(fast(x), model(x))
+        model[0].weight.data[7] += 1
+    assert (2 in watched) == is_packed
 
 
 def test_training_gets_pytorchs_gradients_and_statistics():
