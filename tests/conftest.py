@@ -1,3 +1,4 @@
+import math
 import os
 import time
 import zlib
@@ -15,12 +16,14 @@ pytest.register_assert_rewrite("tests.nets")
 
 
 _CPUS = ["avx512", "avx2", "neon", "tiny-caches"]
-_BEGAN, _ROUND = time.monotonic(), pytest.StashKey[int]()
+_BEGAN = time.monotonic()
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="every seed, on every kind of CPU")
-    parser.addoption("--seconds", type=float, help="after these, run only each test's first case")
+    parser.addoption(
+        "--seconds", type=float, default=math.inf, help="after these, skip the cases not yet begun"
+    )
 
 
 @pytest.hookimpl(trylast=True)  # after -k has chosen
@@ -40,23 +43,23 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
         config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
         items[:] = filter(is_kept, items)
-    if config.getoption("seconds") is not None:
+    if config.getoption("seconds") < math.inf:
         _first_cases_first(items)
 
 
 def _first_cases_first(items):
     """In rounds, each with twice the cases of the last, so that a cut thins all tests alike."""
-    seen = Counter()
+    seen, rounds = Counter(), {}
     for item in items:
-        test = item.path, item.originalname
-        item.stash[_ROUND] = seen[test].bit_length()
-        seen[test] += not item.get_closest_marker("every_case")
-    items.sort(key=lambda item: item.stash[_ROUND])
+        seen[test := (item.path, item.originalname)] += 1
+        rounds[item] = (seen[test] - 1).bit_length() + bool(item.get_closest_marker("long"))
+    items.sort(key=lambda item: -1 if item.get_closest_marker("every_case") else rounds[item])
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.stash.get(_ROUND, 0) and time.monotonic() - _BEGAN > item.config.getoption("seconds"):
+    is_late = time.monotonic() - _BEGAN > item.config.getoption("seconds")
+    if is_late and not item.get_closest_marker("every_case"):
         pytest.skip("out of time")
 
 

@@ -13,6 +13,8 @@ from tests.nets import Net, assert_close, devices_of, reference
 from tvmsched.runtime import saved
 from tvmsched.runtime.devices import nvcc
 
+pytestmark = pytest.mark.long
+
 
 def _resnet50():
     """With seeded weights, which need no PyTorch to export."""

@@ -44,6 +44,7 @@ def _run(script, simulated):
     python(preamble + script, **simulated)
 
 
+@pytest.mark.long
 def test_whole_and_split_models(simulated):
     script = """
         from tests.tvmsched.partition.test_pins import _copies_due, _random_graph
@@ -94,6 +95,7 @@ def test_a_failure_that_shows_only_on_waiting(simulated):
     _run(script, simulated)
 
 
+@pytest.mark.long
 def test_the_kit_checks_a_model_with_no_compiler(simulated, tmp_path):
     onnx.save(small_cnn()[1], model := tmp_path / "model.onnx")
     command = [sys.executable, "-m", gpu_kit.__name__, model, kit := tmp_path / "kit"]
