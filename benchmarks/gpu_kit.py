@@ -24,8 +24,9 @@ from benchmarks import exports
 from benchmarks.models import FOLDER, MODELS
 from schedules import hardware
 from tvmsched.cli import arrays
-from tvmsched.runtime import build, signature
 from tvmsched.runtime.devices import nvcc
+from tvmsched.runtime.formats import build
+from tvmsched.runtime.plan import signature
 
 _SCRIPT = """#!/bin/sh
 cd "$(dirname "$0")"

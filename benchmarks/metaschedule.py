@@ -27,8 +27,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from schedules import hardware
-from tvmsched.runtime import cpu
 from tvmsched.runtime.devices import packed
+from tvmsched.runtime.host import cpu
 
 _MOST_BUILD_SECONDS = 5
 _ONE_CORE_EACH = -2  # TVM's kSpecifyOneCorePerThread

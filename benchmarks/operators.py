@@ -20,7 +20,7 @@ from benchmarks.run import check, interleave
 from topi_ext import sparse
 from tvmsched import te
 
-Case = tuple[str, list[Any], list[ts.Array], Callable[[], np.ndarray]]
+CallSignature = tuple[str, list[Any], list[ts.Array], Callable[[], np.ndarray]]
 """A label, the function's tensors, the values of its inputs, and the peer."""
 
 _GEMMS = (
@@ -32,7 +32,7 @@ _SPMMS = ((4096, 0.01, 64), (10000, 0.001, 128), (2000, 0.05, 16), (5000, 0.005,
 _ROUNDS = 7
 
 
-def _gemms() -> Iterator[Case]:
+def _gemms() -> Iterator[CallSignature]:
     rng = np.random.default_rng(0)
     for m, n, k in _GEMMS:
         values = [rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n))]
@@ -41,7 +41,7 @@ def _gemms() -> Iterator[Case]:
         yield f"{m} x {n} x {k}", [a, b, topi_ext.gemm(a, b)], list(map(ts.array, values)), peer
 
 
-def _spmms() -> Iterator[Case]:
+def _spmms() -> Iterator[CallSignature]:
     rng = np.random.default_rng(0)
     for size, density, columns in _SPMMS:
         matrix = scipy.sparse.random(size, size, density, "csr", np.float32, rng)

@@ -15,8 +15,8 @@ from schedules import hardware
 from schedules.loops import Loops
 from topi_ext import expr
 from tvmsched.codegen import llvm, runner
-from tvmsched.runtime import memory
-from tvmsched.runtime.launcher import Code, Launcher
+from tvmsched.runtime.host import memory
+from tvmsched.runtime.host.launcher import Code, Launcher
 from tvmsched.runtime.plan import Launch
 
 Call = Callable[[], Sequence[np.ndarray]]

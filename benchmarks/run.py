@@ -23,7 +23,7 @@ import tvmsched as ts
 from benchmarks import peers
 from benchmarks.models import MODELS, Feed, add_arguments, chosen
 from tvmsched import cli
-from tvmsched.runtime import cpu
+from tvmsched.runtime.host import cpu
 
 TOLERANCE = 1e-4
 _TURN_SECONDS = 0.25

@@ -53,7 +53,7 @@ def _measure(count: int) -> tuple[float, float]:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
     proto = _network(count)
-    importlib.import_module("tvmsched.pipeline")
+    importlib.import_module("tvmsched.compiler.pipeline")
     importlib.import_module("tvmsched.frontends.onnx.program")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TVMSCHED_CACHE_DIR"] = folder

@@ -98,7 +98,7 @@ def any_cpu(request, monkeypatch):
 @pytest.fixture
 def compiles(cache_dir, monkeypatch):
     """The plans that have been compiled, with nothing cached before."""
-    from tvmsched import pipeline
+    from tvmsched.compiler import pipeline
 
     plans, build = [], pipeline.build_plan
     monkeypatch.setattr(pipeline, "build_plan", lambda *x: plans.append(build(*x)) or plans[-1])

@@ -18,8 +18,8 @@ MODULES = """
 RETURNED = {
     "model.placement": "tvmsched.partition.placement.Placement",
     "model.placement[i]": "tvmsched.partition.placement.PlacedStep",
-    "model.profile()": "tvmsched.profile.Profile",
-    "model.inputs[i]": "tvmsched.runtime.signature.Input",
+    "model.profile()": "tvmsched.model.profile.Profile",
+    "model.inputs[i]": "tvmsched.runtime.plan.signature.Input",
     "s[C]": "schedules.stages.stage.Stage",
     "solve()": "tvmsched.partition.solver.Solution",
     "sparse.array()": "topi_ext.sparse.CSRArray",

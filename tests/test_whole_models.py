@@ -10,8 +10,8 @@ import pytest
 import tvmsched as ts
 from benchmarks.models import MODELS
 from tests.nets import Net, assert_close, devices_of, reference
-from tvmsched.runtime import saved
 from tvmsched.runtime.devices import nvcc
+from tvmsched.runtime.formats import saved
 
 pytestmark = pytest.mark.long
 

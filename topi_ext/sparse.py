@@ -11,7 +11,7 @@ from tvm.tirx import Expr
 
 from topi_ext.library import require_rank, require_same
 from tvmsched.errors import InputError, reason
-from tvmsched.runtime import arrays
+from tvmsched.runtime.devices import arrays
 
 __all__ = ["array", "csrmm", "csrmv", "placeholder", "spmm", "spmv"]
 

@@ -30,10 +30,10 @@ if TYPE_CHECKING:
         verify_gpu_code,
     )
     from tvmsched.model import Model
-    from tvmsched.runtime.arrays import Array, array, empty
+    from tvmsched.model.module import Module, load_module, system_lib
     from tvmsched.runtime.devices import context, device, devices
+    from tvmsched.runtime.devices.arrays import Array, array, empty
     from tvmsched.runtime.devices.base import Device
-    from tvmsched.runtime.operators import Module, load_module, system_lib
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,9 +76,9 @@ _HOMES = {
     "frontends.custom": "register_op",
     "frontends.operators": "build build_config decl_buffer lower verify_gpu_code",
     "model": "Model",
-    "runtime.arrays": "Array array empty",
+    "runtime.devices.arrays": "Array array empty",
     "runtime.devices": "Device context device devices",
-    "runtime.operators": "Module load_module system_lib",
+    "model.module": "Module load_module system_lib",
 }
 
 

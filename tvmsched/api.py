@@ -11,17 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 from schedules import hardware
-from tvmsched import compiler
-from tvmsched.calibration import Calibrator
 from tvmsched.codegen import cache
+from tvmsched.compiler import driver
+from tvmsched.compiler.calibration import Calibrator
 from tvmsched.errors import InputError
 from tvmsched.model import Model
+from tvmsched.model.specialiser import Specialiser
 from tvmsched.partition import request
-from tvmsched.partition.placer import Wishes
-from tvmsched.runtime import archive, saved, signature
-from tvmsched.runtime.machine import Threads
-from tvmsched.runtime.plan import HOST, Plan
-from tvmsched.specialiser import Specialiser
+from tvmsched.partition.placer import Constraints
+from tvmsched.runtime.devices.machine import Threads
+from tvmsched.runtime.formats import archive, saved
+from tvmsched.runtime.plan import HOST, Plan, signature
 
 _AS_SAVED: Any = object()
 
@@ -50,7 +50,7 @@ def compile(
     convolutions, which round more and may spread a NaN. `tuning` is a tuner's log or result.
     `threads` defaults to every usable core, and may be given for each CPU device.
     """
-    source = compiler.read(model)
+    source = driver.read(model)
     own = source.request.pins  # a function's annotations, which `pin` may overrule
     asked = request.updated(saved.Request(), source.nodes, pin=pin)
     source = replace(source, request=replace(asked, pins=(*own, *asked.pins)))
@@ -100,7 +100,7 @@ def prepare(
     plans: Sequence[Plan],
     shapes: Mapping[str, Sequence[int]] | None,
     threads: Threads,
-    progress: compiler.Progress = lambda done, total: None,
+    progress: driver.Progress = lambda done, total: None,
     **placing: Any,
 ) -> Model:
     """`placing` holds those of `compile`'s arguments that are to change."""
@@ -108,13 +108,13 @@ def prepare(
     if shapes is not None:
         source = replace(source, inputs=signature.fix_shapes(source.inputs, shapes))
     source = replace(source, request=request.updated(source.request, source.nodes, **placing))
-    wishes = Wishes(source.request, source.nodes, threads)
-    speeds = Calibrator(source, wishes.machine)
+    constraints = Constraints(source.request, source.nodes, threads)
+    speeds = Calibrator(source, constraints.machine)
     compile_for, usable = (
-        compiler.compiler(source, speeds, progress),
+        driver.compiler(source, speeds, progress),
         [x for x in plans if x.isa == isa],
     )
-    return Model(source, Specialiser(source, wishes, compile_for, usable), speeds, threads)
+    return Model(source, Specialiser(source, constraints, compile_for, usable), speeds, threads)
 
 
 def on_one_device(source: saved.Source, device: str, **placing: Any) -> Model:

@@ -4,7 +4,7 @@ import pytest
 import tvmsched as ts
 from schedules.cpu import rolling
 from tests.nets import Net, assert_close, reference
-from tvmsched.graph import chains
+from tvmsched.graph.passes import chains
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def rolled(cache_dir, monkeypatch):
         return phases
 
     monkeypatch.setattr(chains, "_SMALL", 0)
-    monkeypatch.setattr(chains, "_has_few_weights", lambda x: x.kind is chains.Kind.PRODUCT)
+    monkeypatch.setattr(chains, "_has_few_weights", lambda x: x.kind is chains.Kind.CONTRACTION)
     monkeypatch.setattr(rolling, "_pays", lambda *_: True)
     monkeypatch.setattr(rolling, "schedule", noting)
     return counts

@@ -18,7 +18,7 @@ import tvmsched as ts
 from tests.nets import Net, assert_close, python, reference, small_cnn
 from tvmsched import builder, eager, relay, tc
 from tvmsched.codegen import cache
-from tvmsched.runtime import tuning
+from tvmsched.runtime.formats import tuning
 
 _START = """if True:
     import os, signal, sys, numpy as np, tvmsched as ts
@@ -50,7 +50,7 @@ def _killed(script, folder):
 
 
 _KILLED_IN_A_WRITE = """
-    from tvmsched.runtime import archive
+    from tvmsched.runtime.formats import archive
     write, calls = archive.write, []
     def cut_short(stream, kind, *rest):
         write(stream, kind, *rest)
@@ -85,7 +85,7 @@ def _has_unnamed_files(folder):
 
 def test_killed_while_tuning(folder):
     script = """
-    from tvmsched.runtime import tuning
+    from tvmsched.runtime.formats import tuning
     append = tuning.append
     def cut_short(path, trials):
         if trials and len(tuning.read(path)) > 0:
@@ -110,7 +110,7 @@ def test_a_full_disk(folder):
     """Here no file can grow past a limit."""
     script = """
     import resource, pytest
-    from tvmsched.runtime import tuning
+    from tvmsched.runtime.formats import tuning
     sys.dont_write_bytecode = True  # Python would leave some cut short, for other tests to find
     def limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
@@ -156,7 +156,7 @@ def test_a_read_only_cache_is_still_read(folder, cache_dir):
 
 def test_eight_processes_compile_one_model(folder, cache_dir):
     script = """
-    import multiprocessing, tvmsched.pipeline, tvmsched.frontends.onnx.program
+    import multiprocessing, tvmsched.compiler.pipeline, tvmsched.frontends.onnx.program
     context = multiprocessing.get_context("fork")
     start = context.Barrier(8)
     def work():

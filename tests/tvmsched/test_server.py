@@ -21,7 +21,8 @@ import tvmsched as ts
 from schedules import hardware
 from tests.nets import assert_close, devices_of, reference, small_cnn
 from tests.tvmsched.partition.test_automatic import FAST, SLOW, chain
-from tvmsched import cli, server, te, tune
+from tvmsched import cli, te, tune
+from tvmsched.cli import server
 from tvmsched.tune.worker import Worker
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")

@@ -16,8 +16,8 @@ from tvmsched.builder.computation import Computation
 from tvmsched.builder.ops import Builder, Op, create_builder, create_computation, mkparam
 from tvmsched.builder.shapes import Shape, mkshape, tensor_shape
 from tvmsched.errors import InputError, ModelError, reason
-from tvmsched.runtime.recent import Recent
-from tvmsched.runtime.untraced import untraced
+from tvmsched.model.recent import Recent
+from tvmsched.model.untraced import untraced
 
 __all__ = [
     "Builder",

@@ -14,14 +14,13 @@ from tvmsched.builder import shapes
 from tvmsched.builder.semantics import DEFINITIONS
 from tvmsched.builder.shapes import Shape
 from tvmsched.errors import InputError
-from tvmsched.foreign import arrays, autograd
-from tvmsched.frontends.relay import table
-from tvmsched.frontends.relay.writer import Writer
-from tvmsched.model import Model
+from tvmsched.frontends.ops import table
+from tvmsched.frontends.ops.writer import Writer
+from tvmsched.model import Model, autograd, foreign
+from tvmsched.model.untraced import untraced
 from tvmsched.runtime import devices
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
-from tvmsched.runtime.saved import Source
-from tvmsched.runtime.untraced import untraced
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,8 +119,8 @@ class Computation:
         if (model := self._models.get(key := (device, wanted))) is None:
             source = self._gradient_source(wanted) if wanted else self._to_source()
             model = self._models[key] = api.on_one_device(source, device)
-        example = arrays.leader(given)
-        return tuple(arrays.like(x, example) for x in model(*map(arrays.to_numpy, given)))
+        example = foreign.leader(given)
+        return tuple(foreign.like(x, example) for x in model(*map(foreign.to_numpy, given)))
 
     @untraced
     def __call__(self, *arguments: Any, device: Any = None) -> Any:
@@ -129,7 +128,7 @@ class Computation:
         if len(arguments) != len(self.parameters):
             raise InputError(f"{self.name} takes {self.parameters}, not {len(arguments)} arguments")
         given = [x for pair in zip(self.parameters, arguments, strict=True) for x in _leaves(*pair)]
-        where = str(devices.device(device or arrays.device_of(arrays.leader(given))))
+        where = str(devices.device(device or foreign.device_of(foreign.leader(given))))
         forward = functools.partial(self._run, where, ())
 
         def backward(inputs: Sequence[Any], heads: Sequence[Any], needs: Sequence[bool]) -> Any:

@@ -14,9 +14,9 @@ from tvmsched.builder.computation import Computation, Instruction, stand_in
 from tvmsched.builder.semantics import DEFINITIONS
 from tvmsched.builder.shapes import Shape
 from tvmsched.errors import Error, ModelError, reason
-from tvmsched.foreign import arrays
+from tvmsched.frontends.ops.writer import Writer
 from tvmsched.frontends.relay import expr
-from tvmsched.frontends.relay.writer import Writer
+from tvmsched.model import foreign
 
 _TAKE_TUPLES = ("call", "get_tuple_element", "tuple")
 
@@ -122,7 +122,7 @@ class Op:
     @staticmethod
     def constant(builder: Builder, value: Any, dtype: Any = None) -> Op:
         """A copy of an array. Python's numbers are s32 or f32."""
-        array = expr.const(arrays.to_numpy(value), dtype and shapes.numpy_name(dtype)).data
+        array = expr.const(foreign.to_numpy(value), dtype and shapes.numpy_name(dtype)).data
         return _builder_of([], builder)._add("constant", value=array)
 
     @staticmethod

@@ -10,9 +10,9 @@ import numpy as np
 
 from tvmsched.builder.shapes import numpy_name, tensor_shape
 from tvmsched.errors import ModelError
-from tvmsched.frontends.relay import maths, nn  # noqa: F401  (they fill the table)
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, flattened, ints
-from tvmsched.frontends.relay.transform import shaped
+from tvmsched.frontends.ops import maths, nn  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, flattened, ints
+from tvmsched.frontends.ops.transform import shaped
 
 if TYPE_CHECKING:
     from tvmsched.builder.computation import Computation

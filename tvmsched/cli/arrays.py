@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tvmsched.errors import InputError, reason
-from tvmsched.runtime import archive
-from tvmsched.runtime.signature import Input, unknown_name
+from tvmsched.runtime.formats import archive
+from tvmsched.runtime.plan.signature import Input, unknown_name
 
 _MAGIC = (b"\x93NUMPY", b"PK")
 

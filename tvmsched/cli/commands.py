@@ -20,13 +20,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from schedules import hardware
-from tvmsched import api, compiler
+from tvmsched import api
 from tvmsched.cli import arrays
+from tvmsched.compiler import driver
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.model import Model
 from tvmsched.partition import request
-from tvmsched.runtime import archive, cpu, saved, signature
 from tvmsched.runtime import devices as runtime_devices
+from tvmsched.runtime.formats import archive, saved
+from tvmsched.runtime.host import cpu
+from tvmsched.runtime.plan import signature
 
 _TOLERANCE = 1e-4
 
@@ -71,7 +74,7 @@ def _opened(options: Namespace, **placing: Any) -> Iterator[Model]:
     if archive.has_magic(archive.File.open(options.model)):
         source, plans = saved.load(options.model)
     else:
-        source, plans = compiler.read(options.model), []
+        source, plans = driver.read(options.model), []
     try:
         placing = _placing(options, source) | placing
         yield api.prepare(source, plans, dict(options.shape), options.threads, progress, **placing)
@@ -259,7 +262,7 @@ def check(options: Namespace) -> None:
 
 def serve(options: Namespace) -> None:
     """Lend this machine's devices to others, over TVM's RPC."""
-    from tvmsched import server
+    from tvmsched.cli import server
 
     if bool(options.tracker) != bool(options.key):
         raise InputError("--tracker and --key go together")

@@ -16,7 +16,8 @@ from typing import Any
 import platformdirs
 
 from tvmsched.errors import ModelError
-from tvmsched.runtime import archive, build, memory
+from tvmsched.runtime.formats import archive, build
+from tvmsched.runtime.host import memory
 
 _KIND, _VERSION = "cache entry", 1
 _SUFFIX = ".tvmc"

@@ -10,8 +10,8 @@ from tvm.tirx import Expr, Var
 from schedules.lowered import Lowered, product
 from topi_ext import expr
 from tvmsched.errors import ScheduleError
-from tvmsched.runtime import sizes
-from tvmsched.runtime.library import Entry, Parameter
+from tvmsched.runtime.formats.library import Entry, Parameter
+from tvmsched.runtime.plan import sizes
 
 
 def describe(lowered: Lowered, host: tirx.PrimFunc, with_launches: bool) -> Entry:

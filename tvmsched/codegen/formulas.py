@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from topi_ext import sizes
 from topi_ext.sizes.facts import Key, facts, key
 from topi_ext.sizes.polynomial import Polynomial
-from tvmsched.runtime.sizes import Size
-from tvmsched.runtime.sizing import Sizing
+from tvmsched.runtime.plan.sizes import Size
+from tvmsched.runtime.plan.sizing import Sizing
 
 
 class Formulas:

@@ -21,7 +21,8 @@ from topi_ext import expr
 from topi_ext.sizes import Extent
 from tvmsched.codegen import cache
 from tvmsched.errors import ModelError
-from tvmsched.runtime import archive, memory
+from tvmsched.runtime.formats import archive
+from tvmsched.runtime.host import memory
 
 # TVM's default pipeline would also run its simplifier, which is not exact on floats: it turns
 # `x - x` into 0 and `x == x` into true. The schedules simplify their own indices.

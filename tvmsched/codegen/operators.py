@@ -23,9 +23,9 @@ from tvmsched.codegen import gpu, llvm
 from tvmsched.codegen.entries import describe
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
-from tvmsched.runtime.archive import scratch_folder
 from tvmsched.runtime.devices import nvcc
-from tvmsched.runtime.library import Code
+from tvmsched.runtime.formats.archive import scratch_folder
+from tvmsched.runtime.formats.library import Code
 
 _MOST_ON_STACK = 16 << 10
 

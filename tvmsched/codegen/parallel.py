@@ -14,7 +14,7 @@ from schedules.loops import Loops
 from topi_ext import expr
 from topi_ext.expr import Index, index, load
 from tvmsched.codegen import cache, llvm, runner
-from tvmsched.runtime import launcher, team
+from tvmsched.runtime.host import launcher, thread_pool
 
 ADOPT, STEP = "tvmsched.adopt", "tvmsched.step"
 """Call the first once after linking. The second runs the tasks, and is what a team is lent for."""
@@ -76,14 +76,14 @@ def _launch() -> tirx.PrimFunc:
     """A task for each thread. The body divides its loop among them."""
     code, parameters = Loops(), [Var("body", "handle"), Var("data", "handle"), Var("_", "int32")]
     body, data = (tirx.reinterpret(expr.INDEX, x) for x in parameters[:2])
-    stream = tirx.call_extern("handle", "TVMFFIEnvGetStream", *map(_small, team.STREAM))
+    stream = tirx.call_extern("handle", "TVMFFIEnvGetStream", *map(_small, thread_pool.STREAM))
     address = code.let("address", tirx.reinterpret(expr.INDEX, stream))
     job, job_at = _record(code, "job", body, data, 1, 0)
     with code.when(tirx.EQ(address, index(0))):
         _run_task(code, job, index(0))
     with code.otherwise():
         loan = llvm.words(code, "loan", address)
-        lead, step, shared, threads = (load(loan, word) for word in range(team.LOAN))
+        lead, step, shared, threads = (load(loan, word) for word in range(thread_pool.LOAN))
         code.store(job, _TASKS, threads)
         row = {
             launcher.FUNCTION: step,

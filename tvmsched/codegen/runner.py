@@ -19,7 +19,7 @@ from schedules.loops import Loops
 from topi_ext import expr
 from topi_ext.expr import Index, index, load
 from tvmsched.codegen import cache, llvm
-from tvmsched.runtime import launcher, native, team
+from tvmsched.runtime.host import launcher, native, thread_pool
 
 # TIR has no atomics on the CPU.
 _ATOMICS = """
@@ -102,17 +102,17 @@ class _Runner(Loops):
         function, bases, arguments, scratch, stride = (
             load(self.team, word)
             for word in (
-                team.FUNCTION,
-                team.BASES,
-                team.ARGUMENTS,
-                team.SCRATCH,
-                team.SCRATCH_STRIDE,
+                thread_pool.FUNCTION,
+                thread_pool.BASES,
+                thread_pool.ARGUMENTS,
+                thread_pool.SCRATCH,
+                thread_pool.SCRATCH_STRIDE,
             )
         )
         values = (bases, arguments, scratch + stride * thread, begin, end, last)
         status = call_packed(self, function, values)
         with self.when(tirx.NE(status, tirx.IntImm("int32", 0))):
-            self.emit(self.atomic("set", team.FAILED, 1))
+            self.emit(self.atomic("set", thread_pool.FAILED, 1))
 
     def drain(self, thread: Index, threads: Expr) -> None:
         """Run the thread's own share from the front, then the others' from the back."""
@@ -136,11 +136,11 @@ class _Runner(Loops):
                     self.store(done, 0, load(done, 0) + count)
                 self.store(share, 0, self.atomic("get", word))
         with self.when(load(done, 0) > 0):
-            self.emit(self.atomic("add", team.UNFINISHED, 0 - load(done, 0)))
+            self.emit(self.atomic("add", thread_pool.UNFINISHED, 0 - load(done, 0)))
 
 
 def _share(thread: Index) -> Index:
-    return team.SHARES + thread * team.LINE
+    return thread_pool.SHARES + thread * thread_pool.LINE
 
 
 def _has_tasks(share: Expr) -> Expr:
@@ -152,32 +152,35 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
     _, threads, launches, count, bases, scratch, stride = code.parameters
     table = llvm.words(code, "launches", launches)
     for word, value in (
-        (team.BASES, bases),
-        (team.SCRATCH, scratch),
-        (team.SCRATCH_STRIDE, stride),
+        (thread_pool.BASES, bases),
+        (thread_pool.SCRATCH, scratch),
+        (thread_pool.SCRATCH_STRIDE, stride),
     ):
         code.store(code.team, word, value)
-    code.emit(code.atomic("set", team.FAILED, 0))
-    code.emit(code.atomic("add", team.ACTIVE, 1))
+    code.emit(code.atomic("set", thread_pool.FAILED, 0))
+    code.emit(code.atomic("add", thread_pool.ACTIVE, 1))
     spins = code.counter("spins")
-    with code.loop("launch", count) as number, code.when(code.atomic("get", team.FAILED) < 1):
+    with (
+        code.loop("launch", count) as number,
+        code.when(code.atomic("get", thread_pool.FAILED) < 1),
+    ):
         row = number * launcher.ROW
         base = load(llvm.words(code, "bases", bases), load(table, row + launcher.TASKS_BASE))
         place = llvm.words(code, "place", base + load(table, row + launcher.TASKS_OFFSET))
         tasks = code.let("tasks", load(place, 0))
-        code.store(code.team, team.FUNCTION, load(table, row + launcher.FUNCTION))
-        code.store(code.team, team.ARGUMENTS, load(table, row + launcher.ARGUMENTS))
+        code.store(code.team, thread_pool.FUNCTION, load(table, row + launcher.FUNCTION))
+        code.store(code.team, thread_pool.ARGUMENTS, load(table, row + launcher.ARGUMENTS))
         with code.when(tirx.min(tasks, threads) < 2):
             code.run_tasks(0, 0, tasks)
         with code.otherwise():
-            code.emit(code.atomic("set", team.UNFINISHED, tasks))
+            code.emit(code.atomic("set", thread_pool.UNFINISHED, tasks))
             with code.loop("thread", threads) as thread:
                 begin, end = (tirx.truncdiv(tasks * t, threads) for t in (thread, thread + 1))
                 code.emit(code.atomic("set", _share(thread), (begin << index(32)) + end))
             code.drain(0, threads)
-            with code.repeat_while(code.atomic("get", team.UNFINISHED) > 0):
+            with code.repeat_while(code.atomic("get", thread_pool.UNFINISHED) > 0):
                 code.wait_a_moment(spins)
-    code.emit(code.atomic("add", team.ACTIVE, -1))
+    code.emit(code.atomic("add", thread_pool.ACTIVE, -1))
     return code.function()
 
 
@@ -202,7 +205,7 @@ def _follow(isa: InstructionSet) -> tirx.PrimFunc:
         code.wait_a_moment(spins)
         with code.when(tirx.EQ(load(spins, 0) % _SPINS_PER_YIELD, index(0))):
             read_clock()
-            with code.when(load(worked, 0) + code.atomic("get", team.ACTIVE) > 0):
+            with code.when(load(worked, 0) + code.atomic("get", thread_pool.ACTIVE) > 0):
                 code.store(deadline, 0, load(now, 0) + patience)
                 code.store(worked, 0, index(0))
     return code.function()

@@ -12,13 +12,14 @@ from tvmsched import api
 from tvmsched.eager import storage
 from tvmsched.eager.storage import Kind, kind_of
 from tvmsched.errors import InputError, NodeError
-from tvmsched.frontends.relay import table
-from tvmsched.frontends.relay.writer import Writer
+from tvmsched.frontends.ops import table
+from tvmsched.frontends.ops.writer import Writer
 from tvmsched.model import Model
-from tvmsched.runtime import memory, resident
+from tvmsched.model.recent import Recent
+from tvmsched.model.specialiser import CallSignature
+from tvmsched.runtime.execution import resident
+from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan import FaultError, Origin, is_cpu
-from tvmsched.runtime.recent import Recent
-from tvmsched.specialiser import Case
 
 Stored = tuple[Any, Kind]
 _MOST_MODELS, MOST_KERNELS = 512, 2048
@@ -94,7 +95,7 @@ class Kernel:
         self._specialiser, self._device = model._specialiser, device
         self._more = [storage.upload(np.array(numbers, np.int64), device)] if numbers else []
         self._kinds = kinds = [*kinds, *(kind for _, kind in self._more)]
-        self._case = case = Case(tuple(kind.shape for kind in kinds), elements=numbers)
+        self._case = case = CallSignature(tuple(kind.shape for kind in kinds), elements=numbers)
         self._resident: resident.Resident | None = None
         self.quick: tuple[Callable[[Sequence[int]], None], Kind, tuple[int, ...]] | None = None
         """For a small one on a CPU: what runs it, its only result, and the addresses after that."""
@@ -103,7 +104,7 @@ class Kernel:
         if self._resident is None:
             self._ready = ready = self._specialiser.specialise(case)
             plan = ready.executor.plan
-            is_plain = ready.is_small and not (plan.sequel or numbers or plan.results[1:])
+            is_plain = ready.is_small and not (plan.continuation or numbers or plan.results[1:])
             if is_plain and all(map(is_cpu, (device, *(kind.device for kind in kinds)))):
                 tables = tuple(map(memory.address, ready.tables))
                 self.quick = ready.executor.run_alone, kind_of(*ready.results[0], device), tables
@@ -115,7 +116,7 @@ class Kernel:
             plan, values = own.plan(self._case, [])
             if not (plan.steps and resident.can_stay(plan, device)):
                 return None
-            weights, machine = model._source.weights, own.wishes.machine
+            weights, machine = model._source.weights, own.constraints.machine
             return resident.Resident(plan, values, device, weights, machine, own.holdings[device])
         except FaultError:
             return None

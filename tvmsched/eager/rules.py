@@ -13,8 +13,8 @@ import numpy as np
 from tvmsched.eager.kernels import Primitive
 from tvmsched.eager.storage import Kind
 from tvmsched.errors import InputError, reason
-from tvmsched.frontends.relay import maths, nn, transform  # noqa: F401  (they fill the table)
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, ints
+from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints
 from tvmsched.runtime.plan import Shape
 
 Operands = Sequence[Tensor]

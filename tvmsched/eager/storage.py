@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from tvmsched.errors import DeviceError, FallbackWarning
+from tvmsched.model.specialiser import depth_of_user
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Queue
 from tvmsched.runtime.plan import HOST, Shape, is_cpu
-from tvmsched.specialiser import depth_of_user
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,8 @@ from tvmsched.eager import rules, storage, tape, values
 from tvmsched.eager.kernels import Primitive
 from tvmsched.eager.values import NUMBERS, apply, binary, on_host
 from tvmsched.errors import DeviceError, InputError
-from tvmsched.runtime import arrays, devices
+from tvmsched.runtime import devices
+from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
 from tvmsched.runtime.plan import HOST, Shape, is_cpu
 

@@ -14,12 +14,12 @@ from tvmsched.eager import kernels, tape, values
 from tvmsched.eager.storage import Kind, kind_of
 from tvmsched.eager.tensor import Tensor, as_tensor, filled
 from tvmsched.errors import InputError
-from tvmsched.frontends.relay.writer import Writer
+from tvmsched.frontends.ops.writer import Writer
 from tvmsched.model import Model
+from tvmsched.model.recent import Recent
+from tvmsched.model.untraced import untraced
 from tvmsched.partition.placement import Placement
 from tvmsched.runtime.plan import HOST, Origin
-from tvmsched.runtime.recent import Recent
-from tvmsched.runtime.untraced import untraced
 
 _MOST_TRACES = 64
 

@@ -13,9 +13,9 @@ from tvmsched.eager.kernels import Primitive
 from tvmsched.eager.storage import Kind, kind_of
 from tvmsched.eager.tape import Backward, Record, is_recording
 from tvmsched.errors import InputError
-from tvmsched.runtime.memory import address
+from tvmsched.model.untraced import untraced
+from tvmsched.runtime.host.memory import address
 from tvmsched.runtime.plan import HOST, Shape, is_cpu
-from tvmsched.runtime.untraced import untraced
 
 if TYPE_CHECKING:
     from tvmsched.eager.tensor import Tensor

@@ -22,8 +22,9 @@ from schedules.stages.peel import peel
 from schedules.stages.schedule import Schedule
 from tvmsched.codegen.operators import compile_operators, target_of
 from tvmsched.errors import Error, ScheduleError, reason
-from tvmsched.runtime import devices, operators
-from tvmsched.runtime.operators import Module
+from tvmsched.model import module
+from tvmsched.model.module import Module
+from tvmsched.runtime import devices
 
 __all__ = ["build", "build_config", "decl_buffer", "lower", "verify_gpu_code"]
 
@@ -163,5 +164,5 @@ def build(
         with _reporting(f"build {', '.join(names)} for {where.kind}"):
             code, listing = compile_operators(functions, where)
         codes.append(code)
-    operators.register(codes)
+    module.register(codes)
     return Module(codes, listing)

@@ -10,13 +10,13 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tvmsched.errors import Error, ModelError, UnsupportedError, reason
-from tvmsched.frontends.relay import maths, nn  # noqa: F401  (they fill the table)
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, flattened, ints
-from tvmsched.frontends.relay.transform import shaped
-from tvmsched.frontends.relay.writer import Writer
+from tvmsched.frontends.ops import maths, nn  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, flattened, ints
+from tvmsched.frontends.ops.transform import shaped
+from tvmsched.frontends.ops.writer import Writer
 from tvmsched.graph.graph import dtype_of
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
-from tvmsched.runtime.saved import Source
 
 _SAME = """
     abs acos add argmax argmin asin atan bitwise_and bitwise_not bitwise_or bitwise_xor broadcast_to

@@ -12,8 +12,8 @@ import tvm_ffi
 from tvm import ir, relax, te
 
 from topi_ext import sizes, transform
-from tvmsched.runtime.parts import Sequel
 from tvmsched.runtime.plan import Check, Origin
+from tvmsched.runtime.plan.continuation import Continuation
 
 Define = Callable[[Sequence[te.Tensor]], list[te.Tensor]]
 """A tensor expression, as a function from its inputs to its outputs."""
@@ -34,7 +34,7 @@ class Graph:
     pattern: Sequence[int | str]
     """Its calls, as `Sizing` describes them."""
     part: str = ""
-    sequel: Sequel | None = None
+    continuation: Continuation | None = None
     is_fused: bool = False
     """Whether each binding is to be one kernel as it stands."""
 

@@ -56,7 +56,7 @@ class Kind(enum.Enum):
     PATCHWORK = "only moves data, but from several places: pad, concatenate"
     MAP = "computes each element from a few others"
     REDUCTION = "pools or reduces"
-    PRODUCT = "a convolution or matrix product"
+    CONTRACTION = "a convolution or matrix product"
     OPAQUE = "written as loops, so it can't be fused"
     WHOLE = "a kernel already, which may have several results"
 
@@ -221,7 +221,7 @@ def _kind(output: te.Tensor) -> Kind:
     stages = [x for x in tensors.producers_first([output]) if isinstance(x.op, te.ComputeOp)]
     sources = [tensors.body_of(x).source[0] for x in stages if tensors.is_reduction(x)]
     if any(type(source) is tirx.Mul for source in sources):
-        return Kind.PRODUCT
+        return Kind.CONTRACTION
     if sources:
         return Kind.REDUCTION
     if not all(map(tensors.is_view, stages)):

@@ -49,8 +49,8 @@ class Optimiser:
         self, pieces: Sequence[Piece], placer: Placer, speeds: Mapping[str, Speed]
     ) -> None:
         self._pieces, self._placer, self._speeds = pieces, placer, speeds
-        self._wishes = placer.wishes
-        self._budgets = placer.wishes.request.budgets
+        self._constraints = placer.constraints
+        self._budgets = placer.constraints.request.budgets
         self._capacity = dict(self._budgets)
         self._tries: defaultdict[str, int] = defaultdict(int)
         self._chosen: list[str] = []
@@ -92,11 +92,11 @@ class Optimiser:
         return piece.output_bytes + sum(self._pieces[i].output_bytes for i in piece.inputs)
 
     def _inertia(self, earlier: str, later: str, cost: float) -> float:
-        is_alike = is_cpu(later) or self._wishes.machine.processor(later) == HOST
+        is_alike = is_cpu(later) or self._constraints.machine.processor(later) == HOST
         return _INERTIA * cost + _INERTIA_ON_ONE_CPU * (is_alike and is_cpu(earlier))
 
     def _problem(self, *, with_inertia: bool) -> Problem:
-        names, tasks, pin = self._wishes.machine.devices, [], dict[Hashable, str]()
+        names, tasks, pin = self._constraints.machine.devices, [], dict[Hashable, str]()
         for i, (piece, name) in enumerate(zip(self._pieces, self._names, strict=True)):
             costs = {d: x for d, x in self._costs[i].items() if (i, d) not in self._barred}
             costs = costs or self._costs[i]
@@ -109,7 +109,7 @@ class Optimiser:
             reads = [self._names[x] for x in piece.inputs]
             task = Task(name, costs, piece.weight_bytes, reads, far if is_callers else copies)
             tasks.append(task if is_callers else replace(task, send=far))
-            if piece.anchor in self._wishes.pins:
+            if piece.anchor in self._constraints.pins:
                 pin[name] = first
         return Problem(tasks, self._capacity, pin)
 
@@ -119,7 +119,7 @@ class Optimiser:
 
         cautious, problem = (self._problem(with_inertia=x) for x in (True, False))
         serial, bound = solver.least_latency(cautious, deadline())
-        processors = list(map(self._wishes.machine.processor, problem.devices))
+        processors = list(map(self._constraints.machine.processor, problem.devices))
         groups, chosen = list(map(processors.index, processors)), serial
         if len(set(groups)) > 1:
             second_pass = solver.least_load if for_stream else overlap.least_makespan
@@ -145,7 +145,7 @@ class Optimiser:
             for x, nodes in spilled.items()
             if nodes
         ]
-        placer = Placer(self._wishes, (*self._placer.faults, *faults), decided)
+        placer = Placer(self._constraints, (*self._placer.faults, *faults), decided)
         return Decision(placer, self._remarks(cautious, serial, bound))
 
     def _reason(self, i: int, used: Mapping[str, float]) -> str:
@@ -200,7 +200,7 @@ class Optimiser:
         self._capacity[device], self._tries[device] = self._budgets[device], 0
 
     def _no_room(self, device: str, needed: int, pieces: Sequence[Piece]) -> DeviceError:
-        pins = self._wishes.pins
+        pins = self._constraints.pins
         patterns = list(dict.fromkeys(pins[x.anchor][0] for x in pieces if x.anchor in pins))
         why = "what has nowhere else to go"
         if patterns:

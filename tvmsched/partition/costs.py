@@ -11,7 +11,8 @@ from typing import Any
 
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.partition import files
-from tvmsched.runtime import archive, devices
+from tvmsched.runtime import devices
+from tvmsched.runtime.formats import archive
 from tvmsched.runtime.plan import Origin, Plan, Shape, Step, Work, is_cpu
 
 VERSION = 1

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tvmsched.errors import InputError, ModelError, reason
-from tvmsched.runtime import archive
+from tvmsched.runtime.formats import archive
 
 VERSION = 1
 _LARGEST_FILE = 64 << 20

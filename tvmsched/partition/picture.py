@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Plan
-from tvmsched.runtime.saved import Source
 
 _COLOURS = ("#a6cee3", "#b2df8a", "#fdbf6f", "#cab2d6", "#fb9a99", "#ffff99")
 _COPY = "#c00000"

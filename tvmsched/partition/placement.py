@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, overload
 
 from tvmsched.errors import InputError
 from tvmsched.partition import costs, files, overlap, picture
-from tvmsched.runtime import archive, devices, timeline
+from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Device
-from tvmsched.runtime.plan import Plan, Step
-from tvmsched.runtime.saved import Source
-from tvmsched.runtime.workspace import Span
+from tvmsched.runtime.execution.workspace import Span
+from tvmsched.runtime.formats import archive
+from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.plan import Plan, Step, timeline
 
 if TYPE_CHECKING:
-    from tvmsched.partition.placer import Wishes
+    from tvmsched.partition.placer import Constraints
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,11 @@ def _placed(plan: Plan, step: Step, speeds: costs.Speeds) -> PlacedStep:
 class Placement(Sequence[PlacedStep]):
     """The steps in the order that they start. It prints as a table."""
 
-    def __init__(self, plan: Plan, source: Source, wishes: Wishes, speeds: costs.Speeds) -> None:
-        self._plan, self._source, self._machine = plan, source, wishes.machine
-        self._pinned = {node: device for node, (_, device) in wishes.pins.items()}
+    def __init__(
+        self, plan: Plan, source: Source, constraints: Constraints, speeds: costs.Speeds
+    ) -> None:
+        self._plan, self._source, self._machine = plan, source, constraints.machine
+        self._pinned = {node: device for node, (_, device) in constraints.pins.items()}
         self._steps = tuple(_placed(plan, step, speeds) for step in plan.steps)
 
     @overload

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from tvmsched.errors import DeviceError
 from tvmsched.partition.request import Matcher
 from tvmsched.runtime import devices
-from tvmsched.runtime.machine import Machine, Threads
+from tvmsched.runtime.devices.machine import Machine, Threads
+from tvmsched.runtime.formats.saved import Request
 from tvmsched.runtime.plan import HOST, Fault, Origin
-from tvmsched.runtime.saved import Request
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Choice:
         return self.options[0]
 
 
-class Wishes:
+class Constraints:
     """A request, resolved against the model's nodes and this machine's devices."""
 
     def __init__(self, request: Request, nodes: Sequence[Origin], threads: Threads = None) -> None:
@@ -45,12 +45,12 @@ class Wishes:
 class Placer:
     def __init__(
         self,
-        wishes: Wishes,
+        constraints: Constraints,
         faults: Sequence[Fault] = (),
         decided: Mapping[Origin, tuple[str, str]] | None = None,
     ) -> None:
         """`decided` has a device and a reason for the nodes that had several options."""
-        self.wishes, self.faults, self._decided = wishes, tuple(faults), decided or {}
+        self.constraints, self.faults, self._decided = constraints, tuple(faults), decided or {}
         self._barring: defaultdict[tuple[str, str | None], list[Fault]] = defaultdict(list)
         self._evicted = {(x, name) for x in faults for name in x.held}
         for fault in faults:
@@ -62,20 +62,20 @@ class Placer:
         return found[0] if found else None
 
     def choose(self, node: Origin) -> Choice:
-        wishes, options, passed = self.wishes, list[str](), list[Fault]()
-        pattern, pinned = wishes.pins.get(node, (None, None))
-        for device in [pinned] if pinned else wishes.order:
+        constraints, options, passed = self.constraints, list[str](), list[Fault]()
+        pattern, pinned = constraints.pins.get(node, (None, None))
+        for device in [pinned] if pinned else constraints.order:
             if (fault := self._fault(device, node)) is None:
                 options.append(device)
             elif not options or (fault, node.name) in self._evicted:
                 passed.append(fault)
-        if passed and wishes.fallback is None:
+        if passed and constraints.fallback is None:
             raise DeviceError(f"{passed[0].why}; {node.name!r} needs it, and fallback is off")
-        if not options and wishes.fallback:
-            if fault := self._fault(wishes.fallback, node):
+        if not options and constraints.fallback:
+            if fault := self._fault(constraints.fallback, node):
                 whys = "; ".join(x.why for x in dict.fromkeys((*passed, fault)))
                 raise DeviceError(f"no device can run {node.name!r}: {whys}")
-            options.append(wishes.fallback)
+            options.append(constraints.fallback)
         reason = "the only device"
         if pinned:
             reason = "pinned" if pattern == node.name else f"pinned by {pattern!r}"
@@ -88,8 +88,8 @@ class Placer:
 
     def last_resort(self, node: Origin) -> str | None:
         """Where it can go if the budgets of its options have no room."""
-        choice, fallback = self.choose(node), self.wishes.fallback
-        is_bound = self.wishes.request.budgets.keys() >= set(choice.options)
+        choice, fallback = self.choose(node), self.constraints.fallback
+        is_bound = self.constraints.request.budgets.keys() >= set(choice.options)
         if not fallback or choice.is_pinned or fallback in choice.options or not is_bound:
             return None
         return None if self._fault(fallback, node) else fallback
@@ -97,7 +97,7 @@ class Placer:
     def priced(self) -> list[str]:
         """The devices that some node must choose between, so that their costs are needed."""
         found: dict[str, None] = {}
-        for node in self.wishes.nodes:
+        for node in self.constraints.nodes:
             options = (*self.choose(node).options, *filter(None, [self.last_resort(node)]))
             found |= dict.fromkeys(options if len(options) > 1 else ())
         return list(found)

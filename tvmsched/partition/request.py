@@ -15,10 +15,12 @@ from typing import Any
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.partition import costs, files
 from tvmsched.partition.placement import Placement
-from tvmsched.runtime import devices, memory, tuning
-from tvmsched.runtime.archive import as_path
+from tvmsched.runtime import devices
+from tvmsched.runtime.formats import tuning
+from tvmsched.runtime.formats.archive import as_path
+from tvmsched.runtime.formats.saved import Request
+from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan import HOST, Origin
-from tvmsched.runtime.saved import Request
 
 _BY_TYPE = "op:"
 

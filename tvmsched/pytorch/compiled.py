@@ -17,8 +17,8 @@ from tvmsched.frontends.pytorch import calls, graphs
 from tvmsched.model import Model
 from tvmsched.partition.request import Matcher
 from tvmsched.pytorch.segments import Cut
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import HOST, Origin
-from tvmsched.runtime.saved import Source
 
 # What `torch.compile` wraps a function in. PyTorch tells a backend neither the model that a graph
 # is from nor, when models share a graph, which is running, but this function's frame has both.

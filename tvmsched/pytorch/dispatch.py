@@ -19,13 +19,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tvmsched.eager import Tensor, kernels, values
 from tvmsched.errors import UnsupportedError
+from tvmsched.frontends.ops import table
+from tvmsched.frontends.ops.table import OPERATORS, Writer
 from tvmsched.frontends.pytorch import calls
 from tvmsched.frontends.pytorch.table import ATEN
-from tvmsched.frontends.relay import table
-from tvmsched.frontends.relay.table import OPERATORS, Writer
+from tvmsched.model.untraced import untraced
 from tvmsched.pytorch.device_tensor import DeviceTensor, can_hold, wrapped
 from tvmsched.pytorch.memory import Memory, Window
-from tvmsched.runtime.untraced import untraced
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -15,8 +15,8 @@ import numpy as np
 
 from tvmsched.eager import Tensor, values
 from tvmsched.eager.kernels import Primitive
-from tvmsched.frontends.relay import table
-from tvmsched.frontends.relay.table import Writer, ints
+from tvmsched.frontends.ops import table
+from tvmsched.frontends.ops.table import Writer, ints
 
 
 class Window(NamedTuple):

@@ -15,7 +15,7 @@ from tvmsched.frontends.pytorch import calls, graphs
 from tvmsched.frontends.pytorch.graphs import is_free, value_of
 from tvmsched.model import Model
 from tvmsched.pytorch import weights
-from tvmsched.runtime.saved import Source
+from tvmsched.runtime.formats.saved import Source
 
 Compile = Callable[[Source], Model]
 # A weight that changes more often than this is packed in each call, as any input is.

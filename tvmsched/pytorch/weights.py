@@ -16,8 +16,8 @@ from torch.fx import Node
 
 from tvmsched.eager import kernels
 from tvmsched.eager.storage import kind_of
+from tvmsched.frontends.ops.table import Tensor, Writer, ints
 from tvmsched.frontends.pytorch.graphs import value_of
-from tvmsched.frontends.relay.table import Tensor, Writer, ints
 from tvmsched.runtime.plan import HOST
 
 _WORDS = 1024

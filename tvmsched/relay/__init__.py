@@ -1,7 +1,9 @@
 """Relay's way of writing graphs, and of annotating them for mixed devices."""
 
-from tvmsched.frontends.relay import maths as _maths
-from tvmsched.frontends.relay import transform as _transform
+from tvmsched.frontends.ops import maths as _maths
+from tvmsched.frontends.ops import transform as _transform
+from tvmsched.frontends.ops.maths import *  # noqa: F403
+from tvmsched.frontends.ops.transform import *  # noqa: F403
 from tvmsched.frontends.relay.annotation import device_copy
 from tvmsched.frontends.relay.expr import (
     Call,
@@ -17,8 +19,6 @@ from tvmsched.frontends.relay.expr import (
     const,
     var,
 )
-from tvmsched.frontends.relay.maths import *  # noqa: F403
-from tvmsched.frontends.relay.transform import *  # noqa: F403
 from tvmsched.relay import annotation, backend, graph_executor, ir_pass, nn
 from tvmsched.relay import graph_executor as graph_runtime
 from tvmsched.relay.graph_executor import GraphModule, build, build_config

@@ -17,11 +17,12 @@ from tvmsched.errors import DeviceError, InputError, ModelError
 from tvmsched.frontends.relay import analysis, export, expr
 from tvmsched.frontends.relay.expr import Expr, Function
 from tvmsched.model import Model
-from tvmsched.runtime import arrays, devices, signature
+from tvmsched.runtime import devices
+from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
-from tvmsched.runtime.machine import Threads
-from tvmsched.runtime.plan import HOST
-from tvmsched.runtime.saved import Request
+from tvmsched.runtime.devices.machine import Threads
+from tvmsched.runtime.formats.saved import Request
+from tvmsched.runtime.plan import HOST, signature
 
 __all__ = ["GraphModule", "create"]
 

@@ -1,4 +1,4 @@
 """The layers of neural networks."""
 
-from tvmsched.frontends.relay.nn import *  # noqa: F403
-from tvmsched.frontends.relay.nn import __all__ as __all__
+from tvmsched.frontends.ops.nn import *  # noqa: F403
+from tvmsched.frontends.ops.nn import __all__ as __all__

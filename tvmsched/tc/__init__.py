@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from tvmsched.errors import InputError, ModelError, reason
-from tvmsched.foreign import arrays
-from tvmsched.foreign.autograd import make_autograd
 from tvmsched.frontends.tc import lowering, syntax
+from tvmsched.model import foreign
+from tvmsched.model.autograd import make_autograd
 from tvmsched.tc.operator import Operator
 from tvmsched.tc.options import (
     Options,
@@ -95,6 +95,6 @@ def assert_almost_equal(
     actual: Any, expected: Any, *inputs: Any, operations: int = 1, precision: float = 1e-7
 ) -> None:
     """They may differ by `operations` roundings of the largest input."""
-    a, b, *given = map(arrays.to_numpy, (actual, expected, *inputs))
+    a, b, *given = map(foreign.to_numpy, (actual, expected, *inputs))
     largest = max((float(np.abs(x).max(initial=0)) for x in given), default=1.0)
     np.testing.assert_allclose(a, b, rtol=0, atol=operations * precision * largest)

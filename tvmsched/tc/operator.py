@@ -10,16 +10,15 @@ import numpy as np
 
 from tvmsched import api
 from tvmsched.errors import InputError
-from tvmsched.foreign import arrays, autograd
 from tvmsched.frontends.tc import lowering
 from tvmsched.frontends.tc.program import Program
 from tvmsched.frontends.tc.syntax import Definition
-from tvmsched.model import Model
-from tvmsched.runtime import devices, signature
-from tvmsched.runtime.plan import HOST
-from tvmsched.runtime.recent import Recent
-from tvmsched.runtime.tuning import Settings
-from tvmsched.runtime.untraced import untraced
+from tvmsched.model import Model, autograd, foreign
+from tvmsched.model.recent import Recent
+from tvmsched.model.untraced import untraced
+from tvmsched.runtime import devices
+from tvmsched.runtime.formats.tuning import Settings
+from tvmsched.runtime.plan import HOST, signature
 from tvmsched.tc.options import Factory, budget, settings
 from tvmsched.tune import Result, models, session
 
@@ -101,7 +100,7 @@ class Operator:
     ) -> Result:
         """Tune for these arrays or shapes, its gradient too if it trains, and use what is found."""
         limit, where = budget(seconds, trials, others), device or self._where(None, inputs)
-        given = self._bound(models.inputs_for(self._specs, list(map(arrays.to_numpy, inputs))))
+        given = self._bound(models.inputs_for(self._specs, list(map(foreign.to_numpy, inputs))))
         calls = [(self._model(given, {}, HOST), given)]
         if self._is_training and limit.trials != 0:
             heads = [np.ones_like(x) for x in calls[0][0](*given)]
@@ -116,13 +115,13 @@ class Operator:
 
     def _where(self, device: Any, inputs: Sequence[Any]) -> str:
         if device is None:
-            return self._device or arrays.device_of(arrays.leader(inputs))
+            return self._device or foreign.device_of(foreign.leader(inputs))
         return str(devices.device(device))
 
     def _bound(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         if len(inputs) != len(self._specs):
             raise InputError(f"{self!r} takes {len(self._specs)} inputs, not {len(inputs)}")
-        return signature.bind(self._specs, list(map(arrays.to_numpy, inputs)), {})
+        return signature.bind(self._specs, list(map(foreign.to_numpy, inputs)), {})
 
     def _model(
         self, given: Sequence[np.ndarray], chosen: Settings, device: str, *more: Any
@@ -148,9 +147,9 @@ class Operator:
         model = self._model(given, chosen, where)
         results: list[Any] = model(*given)
         if outputs is None:
-            results = [arrays.like(x, arrays.leader(inputs)) for x in results]
+            results = [foreign.like(x, foreign.leader(inputs)) for x in results]
         else:
-            results = arrays.fill(outputs, results, model.output_names)
+            results = foreign.fill(outputs, results, model.output_names)
         return tuple(results) if results[1:] else results[0]
 
     def _gradient_call(
@@ -161,7 +160,7 @@ class Operator:
         heads: Sequence[Any],
         needs: Sequence[bool],
     ) -> tuple[Model, list[np.ndarray], list[int]] | None:
-        known = {i: np.asarray(arrays.to_numpy(x)) for i, x in enumerate(heads) if x is not None}
+        known = {i: np.asarray(foreign.to_numpy(x)) for i, x in enumerate(heads) if x is not None}
         known = {i: x for i, x in known.items() if x.dtype.kind == "f"}
         wanted = [i for i, x in enumerate(given) if needs[i] and x.dtype.kind == "f"]
         if not wanted:
@@ -180,6 +179,6 @@ class Operator:
         where, found = self._where(device, inputs), {}
         if call := self._gradient_call(chosen, where, self._bound(inputs), heads, needs):
             model, given, wanted = call
-            results = (arrays.like(x, arrays.leader(inputs)) for x in model(*given))
+            results = (foreign.like(x, foreign.leader(inputs)) for x in model(*given))
             found = dict(zip(wanted, results, strict=True))
         return [found.get(i) for i in range(len(inputs))]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvmsched.errors import InputError
-from tvmsched.runtime import tuning
-from tvmsched.runtime.archive import as_path
+from tvmsched.runtime.formats import tuning
+from tvmsched.runtime.formats.archive import as_path
 from tvmsched.tune import Result, session
 
 _PRESETS = "naive pointwise mlp conv group_conv single_thread".split()

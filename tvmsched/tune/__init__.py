@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from schedules import knobs
 from tvmsched.errors import InputError
 from tvmsched.model import Model
-from tvmsched.runtime.tuning import settings
+from tvmsched.runtime.formats.tuning import settings
 from tvmsched.tune import models, session
 from tvmsched.tune.jobs import TemplateJob
 from tvmsched.tune.result import Result
 
 if TYPE_CHECKING:
-    from tvmsched.runtime.operators import Module
+    from tvmsched.model.module import Module
 
 __all__ = ["Result", "build", "knob", "model", "template"]
 

@@ -13,9 +13,12 @@ import numpy as np
 from schedules import hardware, knobs
 from tvmsched import api
 from tvmsched.errors import ScheduleError
-from tvmsched.runtime import arrays, devices, saved, signature, tuning
-from tvmsched.runtime.archive import as_path
-from tvmsched.runtime.tuning import Settings
+from tvmsched.runtime import devices
+from tvmsched.runtime.devices import arrays
+from tvmsched.runtime.formats import saved, tuning
+from tvmsched.runtime.formats.archive import as_path
+from tvmsched.runtime.formats.tuning import Settings
+from tvmsched.runtime.plan import signature
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from tvmsched.errors import InputError
 from tvmsched.model import Model
-from tvmsched.runtime import saved, signature
-from tvmsched.runtime.archive import scratch_folder
+from tvmsched.runtime.formats import saved
+from tvmsched.runtime.formats.archive import scratch_folder
+from tvmsched.runtime.plan import signature
 from tvmsched.tune import session
 from tvmsched.tune.jobs import ModelJob
 from tvmsched.tune.result import Result

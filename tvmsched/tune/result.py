@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from tvmsched.errors import InputError
 from tvmsched.partition import files
-from tvmsched.runtime import tuning
-from tvmsched.runtime.tuning import Settings, Trial
+from tvmsched.runtime.formats import tuning
+from tvmsched.runtime.formats.tuning import Settings, Trial
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 320, 60
 

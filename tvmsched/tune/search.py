@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from schedules import knobs
-from tvmsched.runtime.tuning import Trial, winners
+from tvmsched.runtime.formats.tuning import Trial, winners
 
 _FEWEST_TO_FIT, _CANDIDATES = 6, 200
 # How often to try any setting at all. Some knobs gain only together, which small steps never find.

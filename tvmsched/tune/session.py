@@ -20,9 +20,10 @@ from rich.console import Console
 
 from tvmsched.codegen import cache
 from tvmsched.errors import InputError
-from tvmsched.runtime import devices, tuning
-from tvmsched.runtime.archive import as_path, scratch_folder
-from tvmsched.runtime.tuning import Settings, Trial
+from tvmsched.runtime import devices
+from tvmsched.runtime.formats import tuning
+from tvmsched.runtime.formats.archive import as_path, scratch_folder
+from tvmsched.runtime.formats.tuning import Settings, Trial
 from tvmsched.tune.jobs import Job
 from tvmsched.tune.result import Result
 from tvmsched.tune.search import Search

@@ -20,7 +20,7 @@ import numpy as np
 
 from schedules import knobs
 from tvmsched.errors import DeviceError, Error, FallbackWarning, InputError, reason
-from tvmsched.runtime.tuning import Settings, Trial
+from tvmsched.runtime.formats.tuning import Settings, Trial
 from tvmsched.tune.jobs import Built, Job
 
 # For a first look, and for a candidate that seems to win: seconds, and the fewest runs.

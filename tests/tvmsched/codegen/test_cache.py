@@ -6,9 +6,9 @@ import pytest
 import tvmsched as ts
 from schedules import hardware
 from tests.nets import Net, assert_close, reference, small_cnn
-from tvmsched import pipeline
 from tvmsched.codegen import cache
-from tvmsched.runtime import build
+from tvmsched.compiler import pipeline
+from tvmsched.runtime.formats import build
 
 
 @pytest.fixture

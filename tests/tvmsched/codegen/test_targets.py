@@ -11,13 +11,13 @@ from schedules import hardware
 from schedules.program import Argument
 from tests.nets import Net, small_cnn
 from topi_ext import nn
-from tvmsched import compiler, pipeline
 from tvmsched.codegen import llvm
 from tvmsched.codegen.formulas import Formulas
+from tvmsched.compiler import driver, pipeline
 from tvmsched.frontends.onnx import program
 from tvmsched.graph.graph import placeholder
-from tvmsched.partition.placer import Placer, Wishes
-from tvmsched.specialiser import Case
+from tvmsched.model.specialiser import CallSignature
+from tvmsched.partition.placer import Constraints, Placer
 
 ELF_MACHINE = {"x86_64": 62, "aarch64": 183}
 MULTIPLY_ADD = {"avx512": r"vfmadd\w+.*%zmm", "avx2": r"vfmadd\w+.*%ymm", "neon": r"fmla\s+v"}
@@ -35,9 +35,9 @@ def _transformer_block():
 @pytest.mark.parametrize("make", [small_cnn, _transformer_block])
 def test_models_cross_compile(isa, make):
     net, proto = make()
-    source = compiler.read(proto)
-    graph = program.to_graph(source, Case(tuple(x.shape for x in net.feed.values())))
-    placer = Placer(Wishes(source.request, source.nodes))
+    source = driver.read(proto)
+    graph = program.to_graph(source, CallSignature(tuple(x.shape for x in net.feed.values())))
+    placer = Placer(Constraints(source.request, source.nodes))
     plan = pipeline.build_plan(
         graph, hardware.Cpu(isa), placer, {}, False, lambda done, total: None
     )

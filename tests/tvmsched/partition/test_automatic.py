@@ -10,8 +10,8 @@ import pytest
 
 import tvmsched as ts
 from tests.nets import Net, assert_close, devices_of, reference, small_cnn
-from tvmsched import calibration
-from tvmsched.runtime import cpu
+from tvmsched.compiler import calibration
+from tvmsched.runtime.host import cpu
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tvmsched as ts
 from tests.nets import assert_close
 from tvmsched import relay
-from tvmsched.frontends.relay.table import OPERATORS
+from tvmsched.frontends.ops.table import OPERATORS
 from tvmsched.relay import nn
 
 _rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import pytest
 
 import tvmsched as ts
 from tests.nets import Net, assert_close, python, reference, small_cnn
-from tvmsched.runtime import memory
+from tvmsched.runtime.host import memory
 
 
 @pytest.fixture(scope="module")

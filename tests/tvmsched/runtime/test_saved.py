@@ -10,7 +10,8 @@ import pytest
 import tvmsched as ts
 from schedules import hardware
 from tests.nets import assert_close, python, reference, small_cnn
-from tvmsched.runtime import build, native
+from tvmsched.runtime.formats import build
+from tvmsched.runtime.host import native
 
 
 @pytest.fixture

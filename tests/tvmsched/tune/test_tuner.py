@@ -15,7 +15,7 @@ from schedules import knobs
 from tests.nets import assert_close, reference, small_cnn
 from tests.random_graphs import RandomNet
 from tvmsched import cli, tc, te, tune
-from tvmsched.runtime import tuning
+from tvmsched.runtime.formats import tuning
 from tvmsched.tune.search import Search
 
 

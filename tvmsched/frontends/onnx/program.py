@@ -12,24 +12,24 @@ from tvm import relax
 
 from topi_ext import sizes
 from topi_ext.sizes.facts import facts
-from tvmsched.frontends.onnx import sequels, support
+from tvmsched.frontends.onnx import continuations, support
 from tvmsched.frontends.onnx.importer import Importer, Item
 from tvmsched.frontends.onnx.node import constant
 from tvmsched.graph.graph import Graph, tensor_type
-from tvmsched.runtime.parts import Guess, Operand
-from tvmsched.runtime.saved import Source
+from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.plan.continuation import Guess, Operand
 
 if TYPE_CHECKING:
-    from tvmsched.specialiser import Case
+    from tvmsched.model.specialiser import CallSignature
 
 # A number past this is no size, but a way to say "to the end".
 _LARGEST = 1 << 31
 
 
-def to_graph(source: Source, case: Case, *, is_general: bool = False) -> Graph:
+def to_graph(source: Source, case: CallSignature, *, is_general: bool = False) -> Graph:
     """If `is_general`, the sizes that the model leaves free stay so."""
     if case.part:
-        (graph, items), operands = sequels.decode(case.part), case.part.inputs
+        (graph, items), operands = continuations.decode(case.part), case.part.inputs
     else:
         model = onnx.ModelProto.FromString(source.program)
         graph, opset = model.graph, model.opset_import[0].version
@@ -51,15 +51,15 @@ def to_graph(source: Source, case: Case, *, is_general: bool = False) -> Graph:
             importer.values[tensor.name] = constant(support.to_array(tensor))
     importer.convert(items)
 
-    names, sequel = [output.name for output in graph.output], None
+    names, continuation = [output.name for output in graph.output], None
     if importer.waiting or importer.loops:
-        sequel = sequels.write(importer, names, {operand.name for operand in operands})
-        names = list(sequel.names)
+        continuation = continuations.write(importer, names, {operand.name for operand in operands})
+        names = list(continuation.names)
     builder = importer.builder
     outputs = [builder.made(importer.value(name)) for name in names]
     facts().is_settled = True
     parts = builder.bindings, outputs, importer.checks, builder.origins, builder.expressions
-    return Graph(inputs, weights, *parts, pattern, case.part.key if case.part else "", sequel)
+    return Graph(inputs, weights, *parts, pattern, case.part.key if case.part else "", continuation)
 
 
 class _Numbers:
@@ -88,7 +88,7 @@ class _Numbers:
 
 
 def _bind(
-    importer: Importer, operands: Sequence[Operand], case: Case, numbers: _Numbers
+    importer: Importer, operands: Sequence[Operand], case: CallSignature, numbers: _Numbers
 ) -> tuple[list[relax.Var], list[int | str]]:
     numbers.pattern += map(len, case.shapes)
     inputs, revealed = [], list(case.elements)

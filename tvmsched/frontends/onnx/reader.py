@@ -19,11 +19,11 @@ from google.protobuf.message import DecodeError
 
 from tvmsched.errors import ModelError, UnsupportedError, reason
 from tvmsched.frontends.onnx import functions, support
-from tvmsched.runtime import archive
-from tvmsched.runtime.archive import Blob, File, Spool
+from tvmsched.runtime.formats import archive
+from tvmsched.runtime.formats.archive import Blob, File, Spool
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
-from tvmsched.runtime.saved import Source
-from tvmsched.runtime.signature import Dimension, Input
+from tvmsched.runtime.plan.signature import Dimension, Input
 
 # Protobuf's limit, which is why larger models have external data.
 _LARGEST_FILE = 1 << 31

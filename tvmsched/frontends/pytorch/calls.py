@@ -10,9 +10,9 @@ import torch
 from torch import _decomp
 
 from tvmsched.errors import UnsupportedError, reason
+from tvmsched.frontends.ops.table import Tensor, Writer
 from tvmsched.frontends.pytorch import layers, maths, shapes  # noqa: F401  (they fill the table)
 from tvmsched.frontends.pytorch.table import ATEN
-from tvmsched.frontends.relay.table import Tensor, Writer
 
 DTYPES = {
     getattr(torch, name): name

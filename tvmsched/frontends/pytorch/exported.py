@@ -9,7 +9,7 @@ import torch
 
 from tvmsched.errors import UnsupportedError
 from tvmsched.frontends.pytorch import calls, graphs
-from tvmsched.runtime.saved import Source
+from tvmsched.runtime.formats.saved import Source
 
 _INSTEAD = 'torch.compile(model, backend="tvmsched") can leave that to PyTorch'
 

@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node, map_arg
 
 from tvmsched.errors import UnsupportedError
+from tvmsched.frontends.ops.table import OPERATORS, Tensor
+from tvmsched.frontends.ops.writer import Writer
 from tvmsched.frontends.pytorch import calls
 from tvmsched.frontends.pytorch.table import ATEN
-from tvmsched.frontends.relay.table import OPERATORS, Tensor
-from tvmsched.frontends.relay.writer import Writer
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
-from tvmsched.runtime.saved import Source
 
 _ON_SIZES = {
     operator.add: "add",

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints, listed
 from tvmsched.frontends.pytorch.table import (
     defines,
     filled,
@@ -18,7 +19,6 @@ from tvmsched.frontends.pytorch.table import (
     sizes,
     typed,
 )
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, ints, listed
 
 defines("mm bmm")(lambda g, _, a, b: g.MatMul(a, b))
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints, listed
 from tvmsched.frontends.pytorch.table import ATEN, defines, product, require, shaped, size, typed
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, ints, listed
 
 _UNARY = "abs acos asin atan cos cosh erf exp log log10 log2 rsqrt sigmoid sin sinh sqrt tan tanh"
 _ONNX = "Acosh Asinh Atanh Expm1 Log1p Neg Reciprocal Relu"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints
 from tvmsched.frontends.pytorch.table import (
     defines,
     filled,
@@ -18,7 +19,6 @@ from tvmsched.frontends.pytorch.table import (
     typed,
     vector,
 )
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, Writer, ints
 
 _END = (1 << 63) - 1
 

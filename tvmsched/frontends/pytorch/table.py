@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmsched.errors import UnsupportedError
-from tvmsched.frontends.relay import maths, nn, transform  # noqa: F401  (they fill the table)
-from tvmsched.frontends.relay.table import Tensor, Writer, ints
+from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops.table import Tensor, Writer, ints
 
 Definition = Callable[..., Any]
 ATEN: dict[str, Definition] = {}

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tvmsched.errors import Error, InputError, ModelError, reason
-from tvmsched.frontends.relay import annotation, expr, maths, nn, transform  # noqa: F401
+from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, flattened
+from tvmsched.frontends.ops.writer import Writer
+from tvmsched.frontends.relay import annotation, expr
 from tvmsched.frontends.relay.expr import Call, Constant, Expr, Function, TensorType, Var
-from tvmsched.frontends.relay.table import OPERATORS, Tensor, flattened
-from tvmsched.frontends.relay.writer import Writer
-from tvmsched.runtime import signature
-from tvmsched.runtime.plan import Origin
-from tvmsched.runtime.saved import Source
+from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.plan import Origin, signature
 
 E = TypeVar("E", bound=Expr)
 

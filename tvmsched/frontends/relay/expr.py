@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvmsched.errors import ModelError
-from tvmsched.runtime import arrays
+from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
 
 

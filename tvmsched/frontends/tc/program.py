@@ -11,9 +11,9 @@ from tvmsched.errors import ModelError
 from tvmsched.frontends.tc import lowering, syntax
 from tvmsched.graph import stages
 from tvmsched.graph.graph import Graph, placeholder
+from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin, Shape
-from tvmsched.runtime.saved import Source
-from tvmsched.runtime.signature import Input
+from tvmsched.runtime.plan.signature import Input
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tvmsched import api, compiler, specialiser
+from tvmsched import api
+from tvmsched.compiler import driver
 from tvmsched.errors import InputError
-from tvmsched.foreign import arrays
 from tvmsched.frontends.relay import analysis
 from tvmsched.frontends.relay.expr import Expr, Function
-from tvmsched.partition.placer import Placer, Wishes
+from tvmsched.model import foreign, specialiser
+from tvmsched.partition.placer import Constraints, Placer
 from tvmsched.relay.graph_executor import as_function, device_for
-from tvmsched.runtime import signature
 from tvmsched.runtime.devices.base import Device
-from tvmsched.runtime.saved import Request
+from tvmsched.runtime.formats.saved import Request
+from tvmsched.runtime.plan import signature
 
 __all__ = ["get"]
 
@@ -27,11 +28,11 @@ class CachedFunc:
     def __init__(self, function: Function, device: Device) -> None:
         self.func, self.target = function, device
         request = Request((str(device),), fallback=None)
-        self._source = replace(compiler.read(function), request=request)
+        self._source = replace(driver.read(function), request=request)
         shapes = next(signature.likely_shapes(self._source.inputs))
         with specialiser.compiling():
-            placer = Placer(Wishes(request, self._source.nodes))
-            self._plan = compiler.compiler(self._source)(specialiser.Case(shapes), placer)
+            placer = Placer(Constraints(request, self._source.nodes))
+            self._plan = driver.compiler(self._source)(specialiser.CallSignature(shapes), placer)
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -56,7 +57,7 @@ class _Jitted:
             raise InputError(
                 f"it takes {count} inputs and {wanted} outputs, not {len(args)} arrays"
             )
-        arrays.fill(args[count:], self._model(*args[:count]), self._model.output_names)
+        foreign.fill(args[count:], self._model(*args[:count]), self._model.output_names)
 
 
 class CompileEngine:

@@ -15,7 +15,7 @@ from tvmsched.errors import DeviceError, reason
 from tvmsched.runtime.plan import DeviceKernel
 
 if TYPE_CHECKING:
-    from tvmsched.runtime.library import Code, Entry
+    from tvmsched.runtime.formats.library import Code, Entry
 
 Runner = Callable[[Sequence[Any], Mapping[str, Any]], None]
 """Starts a function, given its arguments (memory or numbers) and the value of each variable."""

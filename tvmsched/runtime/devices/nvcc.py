@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime.archive import scratch_folder
+from tvmsched.runtime.formats.archive import scratch_folder
 
 # The driver can finish this for any later GPU, and every compiler since CUDA 10 writes it.
 _PORTABLE = 75

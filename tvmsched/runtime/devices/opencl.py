@@ -17,10 +17,10 @@ from schedules.hardware import Gpu
 from tvmsched.errors import DeviceError, reason
 from tvmsched.runtime.devices.base import Device, Queue, Runner, Wait
 from tvmsched.runtime.plan import DeviceKernel
-from tvmsched.runtime.sizes import evaluate
+from tvmsched.runtime.plan.sizes import evaluate
 
 if TYPE_CHECKING:
-    from tvmsched.runtime.library import Code, Entry
+    from tvmsched.runtime.formats.library import Code, Entry
 
 # On a CPU, a whole group's private memory lies on one thread's stack.
 _STACK_BYTES = 2 << 20

@@ -13,12 +13,12 @@ import numpy as np
 
 from schedules import hardware
 from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime import cpu, team
 from tvmsched.runtime.devices import cuda, nvcc
 from tvmsched.runtime.devices.base import Device, Queue, Runner
+from tvmsched.runtime.host import cpu, thread_pool
 
 if TYPE_CHECKING:
-    from tvmsched.runtime.library import Code, Entry
+    from tvmsched.runtime.formats.library import Code, Entry
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,7 +97,7 @@ class Cpu(_TvmDevice):
         function, module = self._function(code, entry, parallel.compile_launch(isa))
         module.get_function(parallel.ADOPT)()
         native, step = runner.compile_runner(isa), module.get_function(parallel.STEP)
-        return lambda args, _: team.lend(
+        return lambda args, _: thread_pool.lend(
             native, threads, step.__chandle__(), lambda: function(*args)
         )
 

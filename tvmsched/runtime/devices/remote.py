@@ -14,13 +14,13 @@ import numpy as np
 
 from schedules import hardware
 from tvmsched.errors import DeviceError
-from tvmsched.runtime import build, library
-from tvmsched.runtime.devices import session
+from tvmsched.runtime.devices import connection
 from tvmsched.runtime.devices.base import Device, Queue, Runner
+from tvmsched.runtime.formats import build, library
 from tvmsched.runtime.plan import DeviceKernel
 
 if TYPE_CHECKING:
-    from tvmsched.runtime.library import Code, Entry
+    from tvmsched.runtime.formats.library import Code, Entry
 
 _SERVER = re.compile(r"([^\s/:]+):(\d{1,5})(?:/([^\s/:]+))?")
 # Each call has to finish within the timeout. TVM's remote tensors are no faster than its bytes.
@@ -54,11 +54,11 @@ class Remote(Device):
     kind = property(lambda self: self.local.kind)
     device_type = property(lambda self: self.local.device_type)
 
-    def _connect(self) -> tuple[session.Session, dict[str, Any]]:
-        connection, about = session.connect(self.host, self.port, self.key, str(self.local))
+    def _connect(self) -> tuple[connection.Session, dict[str, Any]]:
+        client, about = connection.connect(self.host, self.port, self.key, str(self.local))
         if about["version"] != build.version():
             raise DeviceError(f"it runs tvmsched {about['version']}, not {build.version()}")
-        return connection, about
+        return client, about
 
     def _about(self) -> dict[str, Any] | None:
         try:

@@ -15,7 +15,7 @@ from topi_ext import sizes, transform
 from topi_ext.math import shared
 from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, converts
-from tvmsched.runtime.sizing import DRAW, ENTROPY
+from tvmsched.runtime.plan.sizing import DRAW, ENTROPY
 
 
 def _word(value: sizes.Extent | Expr) -> Expr:

@@ -1,1 +1,0 @@
-"""Arrays of other kinds than NumPy's, for the front doors that give back the kind they take."""

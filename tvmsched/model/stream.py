@@ -1,0 +1,66 @@
+"""Pipelines requests through a model's devices."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import TypeVar
+
+from tvmsched.runtime.host import driver_threads
+
+Request = TypeVar("Request")
+Result = TypeVar("Result")
+
+
+class Turnstile:
+    """Lets requests at a processor one at a time, oldest first.
+
+    In order of arrival they would bunch up, and go from device to device all together.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._waiting: set[int] = set()
+        self._is_taken = False
+
+    @contextlib.contextmanager
+    def turn(self, request: int) -> Iterator[None]:
+        with self._changed:
+            self._waiting.add(request)
+            self._changed.wait_for(lambda: not self._is_taken and min(self._waiting) == request)
+            self._waiting.remove(request)
+            self._is_taken = True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._is_taken = False
+                self._changed.notify_all()
+
+
+def pipelined(
+    requests: Iterable[Request], prepare: Callable[[Request], Callable[[], Result]], depth: int
+) -> Iterator[Result]:
+    """Results in order, with at most `depth` requests taken and not yet returned.
+
+    An error comes in its request's turn, after the results before it.
+    """
+    flying: deque[futures.Future[Result]] = deque()
+    remaining = iter(requests)
+    try:
+        while True:
+            try:
+                flying.append(driver_threads.start(prepare(next(remaining))))
+            except Exception as error:
+                while flying:
+                    yield flying.popleft().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            while flying and (len(flying) >= depth or flying[0].done()):
+                yield flying.popleft().result()
+    finally:
+        futures.wait(flying)

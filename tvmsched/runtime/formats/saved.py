@@ -1,0 +1,115 @@
+"""A model before compilation, and the `.tvms` file that holds it beside its compiled plans."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from tvmsched.errors import ModelError, reason
+from tvmsched.runtime.formats import archive, build
+from tvmsched.runtime.formats.archive import Blob
+from tvmsched.runtime.plan import HOST, Origin, Plan
+from tvmsched.runtime.plan.signature import Input
+
+_KIND = "saved model"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """Where the user wants a model to run."""
+
+    devices: tuple[str, ...] | Literal["auto"] | None = None
+    pins: tuple[tuple[str, str], ...] = ()
+    """Patterns and their devices."""
+    fallback: str | None = HOST
+    budgets: Mapping[str, int] = field(default_factory=dict)
+    measure: bool = False
+    costs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The user's own figures, by device."""
+    exact: bool = False
+    tuning: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The settings of the knobs, by workload."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that is needed to compile a model again."""
+
+    name: str
+    """For messages: the file that it came from."""
+    language: str
+    """Which front end reads `program`."""
+    program: bytes
+    inputs: tuple[Input, ...]
+    outputs: tuple[str, ...]
+    weights: Mapping[str, Blob]
+    nodes: tuple[Origin, ...]
+    """What pins may name: every node that the user wrote, needed or not."""
+    request: Request = field(default_factory=Request)
+
+
+def save(path: Path, source: Source, plans: Sequence[Plan]) -> None:
+    try:
+        with archive.replacing(path) as stream:
+            write(stream, source, plans)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot save to {path}: {reason(error)}") from None
+
+
+def write(stream: IO[bytes], source: Source, plans: Sequence[Plan]) -> None:
+    blobs: list[bytes | Blob] = []
+
+    def add(data: bytes | Blob) -> int:
+        blobs.append(data)
+        return len(blobs) - 1
+
+    content = {
+        "language": source.language,
+        "program": add(source.program),
+        "inputs": [asdict(spec) for spec in source.inputs],
+        "outputs": source.outputs,
+        "weights": {name: add(blob) for name, blob in source.weights.items()},
+        "nodes": source.nodes,
+        "request": asdict(source.request),
+        "build": build.fingerprint(),
+        "plans": [
+            {"plan": plan, "blobs": list(map(add, data))} for plan, data in map(Plan.encode, plans)
+        ],
+    }
+    archive.write(stream, _KIND, VERSION, content, blobs)
+
+
+def load(path: Path) -> tuple[Source, list[Plan]]:
+    return read(archive.File.open(path))
+
+
+def read(file: archive.File) -> tuple[Source, list[Plan]]:
+    """The model, and its plans if they were made by this very build of tvmsched."""
+    if not archive.has_magic(file):
+        raise ModelError(f"{file.name} is not a saved tvmsched model: for ONNX, use ts.compile")
+    content, blobs = archive.read(file, _KIND, VERSION)
+    request = Request(**content.get("request", {}))
+    source = Source(
+        name=file.name,
+        language=content["language"],
+        program=blobs[content["program"]].read(),
+        inputs=tuple(
+            Input(x["name"], x["dtype"], None if x["shape"] is None else tuple(x["shape"]))
+            for x in content["inputs"]
+        ),
+        outputs=tuple(content["outputs"]),
+        weights={name: blobs[number] for name, number in content["weights"].items()},
+        nodes=tuple(Origin(*node) for node in content.get("nodes", ())),
+        request=replace(
+            request,
+            devices=tuple(request.devices)
+            if isinstance(request.devices, list)
+            else request.devices,
+            pins=tuple((pattern, device) for pattern, device in request.pins),
+        ),
+    )
+    plans = content["plans"] if content["build"] == build.fingerprint() else ()
+    return source, [Plan.decode(x["plan"], [blobs[n].read() for n in x["blobs"]]) for x in plans]

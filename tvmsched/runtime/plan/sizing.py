@@ -1,0 +1,53 @@
+"""Says which calls a plan serves, and works out its sizes for each."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tvmsched.runtime.plan.sizes import Size, evaluate
+
+ENTROPY, DRAW = "entropy", "draw"
+"""Stand among the sizes, for random operators: a random number, and a count of their runs."""
+
+
+class Values(dict[str, int]):
+    """Each is worked out when it is first needed."""
+
+    def __init__(self, formulas: Mapping[str, Size], given: Mapping[str, int]) -> None:
+        super().__init__(given)
+        self.formulas = formulas
+
+    def __missing__(self, name: str) -> int:
+        self[name] = evaluate(self.formulas[name], self)
+        return self[name]
+
+    def __call__(self, size: Size) -> int:
+        return self[size] if isinstance(size, str) else size
+
+
+@dataclass(frozen=True)
+class Sizing:
+    pattern: Sequence[int | str]
+    """For each number that describes a call: itself, or the name of a positive one, or `-name`."""
+    formulas: Mapping[str, Size] = field(default_factory=dict)
+    guards: Sequence[tuple[str, Size]] = ()
+    """`ge`, `eq` or `ne`, and what must be so to zero."""
+    table: Sequence[str] = ()
+    """What kernels read."""
+
+    def match(self, numbers: Sequence[int]) -> Values | None:
+        values = Values(self.formulas, {ENTROPY: 1, DRAW: 1})
+        if len(numbers) != len(self.pattern):
+            return None
+        for due, number in zip(self.pattern, numbers, strict=True):
+            if isinstance(due, str):
+                number = -number if due[0] == "-" else number
+                if number < 1 or values.setdefault(due.lstrip("-"), number) != number:
+                    return None
+            elif due != number:
+                return None
+        # In their order, so that a divisor is tested before what is divided by it.
+        holds = (getattr(operator, how)(evaluate(x, values), 0) for how, x in self.guards)
+        return values if all(holds) else None
