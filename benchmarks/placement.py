@@ -17,8 +17,8 @@ import numpy as np
 import tvmsched as ts
 from benchmarks.models import MODELS, add_arguments, chosen
 from benchmarks.run import check, compared, compiler, interleave
-from tvmsched.frontends.ops import nn
 from tvmsched.frontends.relay import analysis, expr
+from tvmsched.relay import nn
 
 _ROUNDS, _REQUESTS = 15, 24
 _ONE: dict[str, Any] = {"threads": 1}

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from tvmsched.builder.shapes import numpy_name, tensor_shape
+from tvmsched.builder.shapes import Shape, numpy_name, tensor_shape
 from tvmsched.errors import ModelError
 from tvmsched.frontends.ops import maths, nn  # noqa: F401  (they fill the table)
 from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, flattened, ints
 from tvmsched.frontends.ops.transform import shaped
-
-if TYPE_CHECKING:
-    from tvmsched.builder.computation import Computation
 
 DEFINITIONS: dict[str, Callable[..., Any]] = {}
 
@@ -28,6 +25,17 @@ _BINARY |= {"gt": "greater", "ge": "greater_equal"}
 _BINARY |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
 # Their order doesn't matter, so they get the schedules of sums.
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+class Callee(Protocol):
+    """A callee is a finished computation, as `call` and `reduce` see it."""
+
+    name: str
+    parameters: tuple[Shape, ...]
+    result: Shape
+    _only_opcode: str
+
+    def _write(self, g: Writer, arguments: Sequence[Any]) -> Any: ...
 
 
 def _defines(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +89,7 @@ def _get_tuple_element(g: Writer, fields: list[Any], index: int) -> Any:
 
 
 @_defines
-def _call(g: Writer, *operands: Any, to_apply: Computation) -> Any:
+def _call(g: Writer, *operands: Any, to_apply: Callee) -> Any:
     due = to_apply.parameters
     _require(tensor_shape(operands).shapes == due, f"{to_apply.name} takes {due}")
     return to_apply._write(g, operands)
@@ -201,7 +209,7 @@ def _pad(g: Writer, x: Tensor, value: Tensor, config: Sequence[Sequence[int]]) -
 
 
 @_defines
-def _reduce(g: Writer, *given: Tensor, to_apply: Computation, dimensions: Sequence[int]) -> Any:
+def _reduce(g: Writer, *given: Tensor, to_apply: Callee, dimensions: Sequence[int]) -> Any:
     """The operands, and then where each starts. It folds them from the left, in row-major order."""
     operands, starts = given[: len(given) // 2], given[len(given) // 2 :]
     x, scalars = operands[0], tensor_shape(starts)

@@ -5,14 +5,25 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol, Self, TypeVar
 
-if TYPE_CHECKING:
-    from tvmsched.eager.tensor import Tensor
+from tvmsched.eager.storage import Kind
 
-Backward = Callable[["Tensor", Sequence["Tensor"], Sequence[int]], Sequence["Tensor"]]
+T = TypeVar("T", bound="Recorded")
+Backward = Callable[[T, Sequence[T], Sequence[int]], Sequence[T]]
 """From the result's gradient and the operands to the gradients of those at some positions."""
-Record = tuple[Backward, Sequence["Tensor"]]
+Record = tuple[Backward[T], Sequence[T]]
+
+
+class Recorded(Protocol):
+    """The tape needs only this much of a tensor."""
+
+    _kind: Kind
+
+    @property
+    def _record(self) -> Record[Self] | None: ...
+    def __add__(self, other: Self, /) -> Self: ...
+
 
 _recording = contextvars.ContextVar("recording", default=True)
 is_recording = _recording.get
@@ -32,9 +43,7 @@ def no_grad() -> contextlib.AbstractContextManager[None]:
     return recording(False)
 
 
-def ordered(
-    roots: Sequence[Tensor], operands: Callable[[Tensor], Sequence[Tensor]]
-) -> list[Tensor]:
+def ordered(roots: Sequence[T], operands: Callable[[T], Sequence[T]]) -> list[T]:
     """All that `roots` are made from, each after its operands."""
     seen: set[int] = set()
     found, stack = [], [(root, False) for root in roots[::-1]]
@@ -49,11 +58,11 @@ def ordered(
 
 
 def gradients(
-    root: Tensor, head: Tensor, leaves: Sequence[Tensor], *, only_traced: bool = False
-) -> list[Tensor | None]:
+    root: T, head: T, leaves: Sequence[T], *, only_traced: bool = False
+) -> list[T | None]:
     """None for a leaf that `root` doesn't depend on."""
 
-    def operands(tensor: Tensor) -> Sequence[Tensor]:
+    def operands(tensor: T) -> Sequence[T]:
         is_open = tensor._kind.is_traced or not only_traced
         return tensor._record[1] if tensor._record and is_open else ()
 
@@ -65,7 +74,8 @@ def gradients(
     totals = {id(root): head}
     for tensor in reversed(order):
         given = operands(tensor)
-        positions = [i for i, x in enumerate(given) if id(x) in varying and x.dtype.kind == "f"]
+        floats = (i for i, x in enumerate(given) if x._kind.dtype.kind == "f")
+        positions = [i for i in floats if id(given[i]) in varying]
         if not (positions and tensor._record and id(tensor) in totals):
             continue
         own = totals[id(tensor)] if id(tensor) in wanted else totals.pop(id(tensor))

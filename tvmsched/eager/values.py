@@ -31,20 +31,20 @@ class Value:
     _address: int
     _data: Any
     _kind: Kind
-    _backward: Backward | None
+    _backward: Backward[Tensor] | None
     _first: Any
     _others: Any
     """A tensor, or a tuple. A tuple for each link of a long chain would slow Python's collector."""
 
     @property
-    def _record(self) -> Record | None:
+    def _record(self) -> Record[Tensor] | None:
         if self._backward is None:
             return None
         others = self._others if type(self._others) is tuple else (self._others,)
         return self._backward, (self._first, *others)
 
 
-def made(cls: type[Any], data: Any, kind: Kind, record: Record | None = None) -> Tensor:
+def made(cls: type[Any], data: Any, kind: Kind, record: Record[Tensor] | None = None) -> Tensor:
     result = _new(cls)
     result._data, result._kind = data, kind
     result._address = address(data) if type(data) is np.ndarray else 0
@@ -99,7 +99,7 @@ def device_of(operands: Sequence[Any], name: str) -> str:
     return found[0] if found else HOST
 
 
-def _backward(primitive: Primitive) -> Backward:
+def _backward(primitive: Primitive) -> Backward[Tensor]:
     def backward(head: Tensor, operands: Sequence[Tensor], at: Sequence[int]) -> list[Tensor]:
         return [apply(primitive.gradient(position), head, *operands) for position in at]
 

@@ -17,7 +17,7 @@ if importlib.util.find_spec("torch") is None:
 
 from tvmsched.partition.placement import Placement
 from tvmsched.pytorch import compiled as _compiled
-from tvmsched.pytorch import dispatch as _dispatch
+from tvmsched.pytorch import device_tensor as _device_tensor
 from tvmsched.pytorch.compiled import backend
 from tvmsched.pytorch.device_tensor import DeviceTensor
 from tvmsched.pytorch.mode import EagerMode
@@ -44,7 +44,7 @@ class Report:
 def report(subject: Any = None) -> Report:
     """On the calls so far of a compiled model, of an EagerMode, or of all DeviceTensors."""
     if subject is None or isinstance(subject, DeviceTensor):
-        return Report(_dispatch.FALLBACKS.copy(), [])
+        return Report(_device_tensor.FALLBACKS.copy(), [])
     if isinstance(subject, EagerMode):
         return Report(subject._scope.fallbacks.copy(), [])
     cuts = [cut for capture in _compiled.captures_of(subject) for cut in capture.cuts]

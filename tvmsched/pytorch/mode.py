@@ -7,27 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tvmsched.eager import storage
-from tvmsched.pytorch.dispatch import Scope, dispatch
+from tvmsched.pytorch.device_tensor import Scope, Wrapping
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Device
 from tvmsched.runtime.plan import HOST
-
-
-class Wrapping(TorchDispatchMode):
-    """The last of `scopes` applies. They may end in any order, which PyTorch's modes may not."""
-
-    def __init__(self, scopes: list[Scope]) -> None:
-        super().__init__()
-        self.scopes = scopes
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return dispatch(operator, args, kwargs or {}, self.scopes[-1] if self.scopes else None)
-
 
 _thread = threading.local()
 

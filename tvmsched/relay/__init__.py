@@ -1,9 +1,6 @@
 """Relay's way of writing graphs, and of annotating them for mixed devices."""
 
-from tvmsched.frontends.ops import maths as _maths
-from tvmsched.frontends.ops import transform as _transform
-from tvmsched.frontends.ops.maths import *  # noqa: F403
-from tvmsched.frontends.ops.transform import *  # noqa: F403
+from tvmsched.frontends.relay import operators as _operators
 from tvmsched.frontends.relay.annotation import device_copy
 from tvmsched.frontends.relay.expr import (
     Call,
@@ -19,6 +16,7 @@ from tvmsched.frontends.relay.expr import (
     const,
     var,
 )
+from tvmsched.frontends.relay.operators import *  # noqa: F403
 from tvmsched.relay import annotation, backend, graph_executor, ir_pass, nn
 from tvmsched.relay import graph_executor as graph_runtime
 from tvmsched.relay.graph_executor import GraphModule, build, build_config
@@ -52,5 +50,4 @@ __all__ = [
     "rewrite_annotated_ops",
     "var",
 ]
-__all__ += _maths.__all__
-__all__ += _transform.__all__
+__all__ += _operators.__all__

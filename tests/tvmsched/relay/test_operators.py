@@ -1,5 +1,8 @@
 """Each of Relay's operators against NumPy or SciPy."""
 
+import functools
+import pickle
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -167,6 +170,13 @@ case(
 _filters = _random(4, 3, 2, 2)
 _spread = np.einsum("nchw,coij->nohiwj", IMAGE, _filters).reshape(2, 3, 12, 16)
 case("nn.conv2d_transpose", [IMAGE, _filters], _spread, strides=2, channels=3)
+
+
+def test_each_function_is_bound_to_the_operator_of_its_name():
+    for name in OPERATORS:
+        build = functools.reduce(getattr, name.split("."), relay)
+        assert f"{build.__module__}.{build.__name__}" == f"tvmsched.relay.{name}"
+        assert pickle.loads(pickle.dumps(build)) is build
 
 
 @pytest.mark.parametrize("name", sorted(OPERATORS))

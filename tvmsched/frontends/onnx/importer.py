@@ -19,8 +19,8 @@ from topi_ext import sizes
 from tvmsched.errors import Error, NodeError, reason
 from tvmsched.frontends import custom
 from tvmsched.frontends.onnx import control, conversion, folding, functions, support
-from tvmsched.frontends.onnx.node import PARAMETERS, Node, Prefix, constant
-from tvmsched.graph.graph import GraphBuilder, dtype_of
+from tvmsched.frontends.onnx.node import PARAMETERS, Elements, Node, Prefix, Types, constant
+from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, tensor_type
 from tvmsched.runtime.plan import Check, Origin
 
 
@@ -94,7 +94,7 @@ class Importer:
         inputs = [self.value(name) if name else None for name in names]
         fed_by = [self.fed_by.get(name, frozenset()) for name in names]
         elements = [self.elements(name) if name else None for name in names]
-        return Node(item.proto, item.opset, self.builder, inputs, elements, fed_by)
+        return Node(item.proto, item.opset, self.builder, inputs, elements, fed_by, _import_body)
 
     def origin(self, item: Item) -> Origin:
         own = Origin(str(item.proto.name or item.proto.op_type), str(item.proto.op_type))
@@ -196,3 +196,17 @@ def _definition(node: Node) -> tuple[list[onnx.NodeProto], int]:
         part.name = node.proto.name
     support.check(whole, opset)
     return list(whole.node), opset
+
+
+def _import_body(graph: onnx.GraphProto, opset: int, types: Types, known: Elements) -> Graph:
+    importer = Importer()
+    inputs = [relax.Var("x", tensor_type(*each)) for each in types]
+    for given, var, (_, dtype), elements in zip(graph.input, inputs, types, known, strict=True):
+        importer.values[given.name] = var
+        if elements is not None and dtype == "int64":
+            importer.reveal(given.name, elements)
+    importer.values |= {x.name: constant(support.to_array(x)) for x in graph.initializer}
+    importer.convert(Item(proto, opset) for proto in graph.node)
+    made = importer.builder
+    outputs = [made.made(importer.value(output.name)) for output in graph.output]
+    return Graph(inputs, {}, made.bindings, outputs, (), made.origins, made.expressions, ())

@@ -16,9 +16,11 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from topi_ext import nn, sizes, transform
 from topi_ext.sizes import Extent
 from tvmsched.errors import NodeError, UnsupportedError
-from tvmsched.graph.graph import GraphBuilder, dtype_of, shape_of
+from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, shape_of
 from tvmsched.runtime.plan import Check
 
+Types = Sequence[tuple[Sequence[Extent], str]]
+Elements = Sequence[np.ndarray | None]
 Converter = Callable[["Node"], Any]
 """Returns a Relax expression, a NumPy array or a Prefix, or a list of them."""
 
@@ -58,10 +60,12 @@ class Node:
     opset: int
     builder: GraphBuilder
     inputs: list[relax.Expr | None]
-    elements: Sequence[np.ndarray | None]
+    elements: Elements
     """The values of the inputs that are known. An array of objects holds free sizes."""
     fed_by: Sequence[frozenset[str]]
     """For each input, the model's inputs that it depends on."""
+    import_body: Callable[[onnx.GraphProto, int, Types, Elements], Graph]
+    """This converts a graph that the node holds, given an opset and what its inputs are."""
     checks: list[tuple[relax.Expr, Check]] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -12,23 +12,13 @@ from tvmsched.errors import ModelError
 from tvmsched.frontends.ops.table import Tensor, Writer, ints, listed, operator
 from tvmsched.frontends.ops.transform import shaped
 
-__all__ = [
-    "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_flatten",
-    "batch_matmul", "batch_norm", "bias_add", "conv1d", "conv2d", "conv2d_transpose", "conv3d",
-    "dense", "dropout", "gelu", "global_avg_pool2d", "global_max_pool2d", "layer_norm",
-    "leaky_relu", "log_softmax", "matmul", "max_pool1d", "max_pool2d", "max_pool3d", "pad", "prelu",
-    "relu", "softmax", "upsampling",
-]  # fmt: skip
-
-relu = operator("nn.relu")(lambda g, data: g.Relu(data))
-gelu = operator("nn.gelu")(lambda g, data: g.Gelu(data))
-dropout = operator("nn.dropout")(lambda g, data, rate=0.5: g.Identity(data))
-softmax = operator("nn.softmax")(lambda g, data, axis=-1: g.Softmax(data, axis=axis))
-log_softmax = operator("nn.log_softmax")(lambda g, data, axis=-1: g.LogSoftmax(data, axis=axis))
-batch_flatten = operator("nn.batch_flatten")(lambda g, data: g.Flatten(data, axis=1))
-leaky_relu = operator("nn.leaky_relu")(
-    lambda g, data, alpha=0.01: g.LeakyRelu(data, alpha=float(alpha))
-)
+operator("nn.relu")(lambda g, data: g.Relu(data))
+operator("nn.gelu")(lambda g, data: g.Gelu(data))
+operator("nn.dropout")(lambda g, data, rate=0.5: g.Identity(data))
+operator("nn.softmax")(lambda g, data, axis=-1: g.Softmax(data, axis=axis))
+operator("nn.log_softmax")(lambda g, data, axis=-1: g.LogSoftmax(data, axis=axis))
+operator("nn.batch_flatten")(lambda g, data: g.Flatten(data, axis=1))
+operator("nn.leaky_relu")(lambda g, data, alpha=0.01: g.LeakyRelu(data, alpha=float(alpha)))
 
 
 def _along(g: Writer, vector: Tensor, data: Tensor, axis: int) -> Tensor:
@@ -47,12 +37,8 @@ def _require(g: Writer, weight: Tensor, shape: list[Any], data: Tensor) -> None:
         raise ModelError(f"on {data.shape} it needs weights of ({wanted}), not {weight.shape}")
 
 
-bias_add = operator("nn.bias_add", 2)(
-    lambda g, data, bias, axis=1: g.Add(data, _along(g, bias, data, axis))
-)
-prelu = operator("nn.prelu", 2)(
-    lambda g, data, alpha, axis=1: g.PRelu(data, _along(g, alpha, data, axis))
-)
+operator("nn.bias_add", 2)(lambda g, data, bias, axis=1: g.Add(data, _along(g, bias, data, axis)))
+operator("nn.prelu", 2)(lambda g, data, alpha, axis=1: g.PRelu(data, _along(g, alpha, data, axis)))
 
 
 def _product(g: Writer, a: Tensor, b: Tensor, transposed: tuple[bool, bool], dtype: Any) -> Tensor:
@@ -104,7 +90,7 @@ def _window(rank: int, strides: Any, padding: Any, dilation: Any) -> dict[str, l
     return window | {"pads": pads * 2 if len(pads) == rank else pads}
 
 
-def _convolution(name: str, space: str, *, transposed: bool = False) -> Callable[..., Any]:
+def _convolution(name: str, space: str, *, transposed: bool = False) -> None:
     rank, usual, filters = len(space), "NC" + space, ("IO" if transposed else "OI") + space
 
     def definition(
@@ -139,15 +125,16 @@ def _convolution(name: str, space: str, *, transposed: bool = False) -> Callable
         result = (g.ConvTranspose if transposed else g.Conv)(*operands, group=groups, **window)
         return _relaid(g, result, usual, out_layout or data_layout)
 
-    return operator(name, 2)(definition)
+    operator(name, 2)(definition)
 
 
-conv1d, conv2d = _convolution("nn.conv1d", "W"), _convolution("nn.conv2d", "HW")
-conv3d = _convolution("nn.conv3d", "DHW")
-conv2d_transpose = _convolution("nn.conv2d_transpose", "HW", transposed=True)
+_convolution("nn.conv1d", "W")
+_convolution("nn.conv2d", "HW")
+_convolution("nn.conv3d", "DHW")
+_convolution("nn.conv2d_transpose", "HW", transposed=True)
 
 
-def _pool(name: str, onnx: str, space: str) -> Callable[..., Any]:
+def _pool(name: str, onnx: str, space: str) -> None:
     rank, usual = len(space), "NC" + space
 
     def definition(
@@ -168,27 +155,22 @@ def _pool(name: str, onnx: str, space: str) -> Callable[..., Any]:
         pooled = getattr(g, onnx)(_relaid(g, data, layout, usual), **options)
         return _relaid(g, pooled, usual, layout)
 
-    return operator(name)(definition)
+    operator(name)(definition)
 
 
-max_pool1d, avg_pool1d = (
-    _pool("nn.max_pool1d", "MaxPool", "W"),
-    _pool("nn.avg_pool1d", "AveragePool", "W"),
-)
-max_pool2d = _pool("nn.max_pool2d", "MaxPool", "HW")
-avg_pool2d = _pool("nn.avg_pool2d", "AveragePool", "HW")
-max_pool3d = _pool("nn.max_pool3d", "MaxPool", "DHW")
-avg_pool3d = _pool("nn.avg_pool3d", "AveragePool", "DHW")
+for _space in ("W", "HW", "DHW"):
+    _pool(f"nn.max_pool{len(_space)}d", "MaxPool", _space)
+    _pool(f"nn.avg_pool{len(_space)}d", "AveragePool", _space)
 
 
 def _on_images(g: Writer, data: Tensor, layout: str, layer: Callable[[Tensor], Tensor]) -> Tensor:
     return _relaid(g, layer(_relaid(g, data, layout, "NCHW")), "NCHW", layout)
 
 
-global_avg_pool2d = operator("nn.global_avg_pool2d")(
+operator("nn.global_avg_pool2d")(
     lambda g, data, layout="NCHW": _on_images(g, data, layout, g.GlobalAveragePool)
 )
-global_max_pool2d = operator("nn.global_max_pool2d")(
+operator("nn.global_max_pool2d")(
     lambda g, data, layout="NCHW": _on_images(g, data, layout, g.GlobalMaxPool)
 )
 
@@ -264,7 +246,7 @@ def _with_axis_at(
     return g.Transpose(layer(g.Transpose(data, perm=order)), perm=order)
 
 
-@operator("nn.batch_norm", 5, several=True)
+@operator("nn.batch_norm", 5)
 def batch_norm(
     g: Writer,
     data: Tensor,

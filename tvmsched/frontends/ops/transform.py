@@ -10,13 +10,7 @@ import numpy as np
 
 from tvmsched.errors import ModelError
 from tvmsched.frontends.ops.table import Tensor, Writer, ints, listed, operator
-from tvmsched.frontends.relay.expr import dtype_name
-
-__all__ = [
-    "arange", "broadcast_to", "concatenate", "expand_dims", "full", "ones", "ones_like", "repeat",
-    "reshape", "reshape_like", "reverse", "shape_of", "split", "squeeze", "stack", "strided_slice",
-    "take", "tile", "transpose", "zeros", "zeros_like",
-]  # fmt: skip
+from tvmsched.runtime.devices.arrays import as_dtype
 
 
 def shaped(g: Writer, data: Tensor, shape: Any) -> Tensor:
@@ -78,7 +72,7 @@ def _fields(data: Any) -> list[Tensor]:
     return data
 
 
-concatenate = operator("concatenate")(lambda g, data, axis: g.Concat(*_fields(data), axis=axis))
+operator("concatenate")(lambda g, data, axis: g.Concat(*_fields(data), axis=axis))
 
 
 @operator("stack")
@@ -86,7 +80,7 @@ def stack(g: Writer, data: list[Tensor], axis: int) -> Tensor:
     return g.Concat(*(g.Unsqueeze(each, ints(axis)) for each in _fields(data)), axis=axis)
 
 
-@operator("split", several=True)
+@operator("split")
 def split(g: Writer, data: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     size, cuts = data.shape[data.axis(axis)], indices_or_sections
     if not isinstance(cuts, tuple):
@@ -147,20 +141,18 @@ def repeat(g: Writer, data: Tensor, repeats: int, axis: int) -> Tensor:
 
 
 def _filled(g: Writer, value: Any, shape: Any, dtype: Any) -> Tensor:
-    return g.Expand(g.scalar(value, dtype_name(dtype)), ints(shape))
+    return g.Expand(g.scalar(value, as_dtype(dtype).name), ints(shape))
 
 
-zeros = operator("zeros", 0)(lambda g, shape, dtype="float32": _filled(g, 0, shape, dtype))
-ones = operator("ones", 0)(lambda g, shape, dtype="float32": _filled(g, 1, shape, dtype))
-zeros_like = operator("zeros_like")(lambda g, data: _filled(g, 0, data.shape, data.dtype))
-ones_like = operator("ones_like")(lambda g, data: _filled(g, 1, data.shape, data.dtype))
-full = operator("full")(
+operator("zeros", 0)(lambda g, shape, dtype="float32": _filled(g, 0, shape, dtype))
+operator("ones", 0)(lambda g, shape, dtype="float32": _filled(g, 1, shape, dtype))
+operator("zeros_like")(lambda g, data: _filled(g, 0, data.shape, data.dtype))
+operator("ones_like")(lambda g, data: _filled(g, 1, data.shape, data.dtype))
+operator("full")(
     lambda g, fill_value, shape=(), dtype=None: g.Expand(g.cast(fill_value, dtype), ints(shape))
 )
-reshape_like = operator("reshape_like", 2)(lambda g, data, like: shaped(g, data, like.shape))
-shape_of = operator("shape_of")(
-    lambda g, data, dtype="int32": g.constant(np.array(data.shape, dtype))
-)
+operator("reshape_like", 2)(lambda g, data, like: shaped(g, data, like.shape))
+operator("shape_of")(lambda g, data, dtype="int32": g.constant(np.array(data.shape, dtype)))
 
 
 @operator("arange", 0)
@@ -168,4 +160,4 @@ def arange(
     g: Writer, start: Any, stop: Any = None, step: Any = 1, dtype: Any = "float32"
 ) -> Tensor:
     first, last = (0, start) if stop is None else (start, stop)
-    return g.constant(np.arange(first, last, step).astype(dtype_name(dtype)))
+    return g.constant(np.arange(first, last, step).astype(as_dtype(dtype)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,39 @@ from tvmsched.codegen import cache
 from tvmsched.errors import ModelError
 from tvmsched.frontends.onnx import importer, reader, support
 from tvmsched.frontends.onnx.node import constant
-from tvmsched.frontends.ops.table import Tensor
-from tvmsched.frontends.relay.expr import dtype_name
 from tvmsched.graph.graph import dtype_of, shape_of
 from tvmsched.model.specialiser import compiling
+from tvmsched.runtime.devices.arrays import as_dtype
 from tvmsched.runtime.formats.saved import Request, Source
 from tvmsched.runtime.plan import Origin
 from tvmsched.runtime.plan.signature import Dimension
 
 _OPSET = 21
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A value of the model being written. A variable's shape may still be unknown."""
+
+    name: str
+    dtype: str
+    known_shape: tuple[int, ...] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.known_shape is None:
+            raise ModelError(f"the variable {self.name!r} has no shape: give it shape=")
+        return self.known_shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """Counted from the front, of a tensor with `extra` more."""
+        if not -self.rank - extra <= axis < self.rank + extra:
+            raise ModelError(f"axis {axis} is out of range for rank {self.rank + extra}")
+        return axis % (self.rank + extra)
 
 
 class Writer:
@@ -75,7 +99,7 @@ class Writer:
         return self.constant(array)
 
     def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
-        name = dtype_name(dtype or tensor.dtype)
+        name = as_dtype(dtype or tensor.dtype).name
         return tensor if name == tensor.dtype else self.Cast(tensor, to=support.element_type(name))
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:

@@ -8,12 +8,9 @@ from typing import Any
 
 from tvmsched.errors import ModelError
 from tvmsched.frontends.relay import expr
-from tvmsched.frontends.relay.expr import Call, Expr, Function, Tuple, TupleGetItem
+from tvmsched.frontends.relay.expr import MARKERS, Call, Expr, Function, Tuple, TupleGetItem
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Device
-
-MARKERS = ("on_device", "device_copy")
-"""They compute nothing."""
 
 
 def on_device(data: Any, device: Any) -> Expr:

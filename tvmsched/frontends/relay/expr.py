@@ -5,13 +5,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tvmsched.errors import ModelError
+from tvmsched.errors import Error, ModelError, reason
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
+
+if TYPE_CHECKING:
+    from tvmsched.frontends.ops.writer import Writer
+
+E = TypeVar("E", bound="Expr")
+MARKERS = ("on_device", "device_copy")
+"""They compute nothing."""
 
 
 def dtype_name(dtype: Any) -> str:
@@ -96,15 +103,11 @@ class Expr:
     @property
     def checked_type(self) -> Any:
         if self._type is None:
-            from tvmsched.frontends.relay.export import infer_type
-
             infer_type(self)
         return self._type
 
     def __repr__(self) -> str:
-        from tvmsched.frontends.relay.text import to_text
-
-        return to_text(self)
+        return _to_text(self)
 
     astext = __repr__
 
@@ -258,4 +261,113 @@ def numbered(root: Expr) -> dict[Expr, int]:
 def checked(value: object, function: str) -> Expr:
     if not isinstance(value, Expr):
         raise ModelError(f"{function} takes an expression or Function, not {type(value).__name__}")
+    return value
+
+
+def _to_text(root: Expr) -> str:
+    """Print an expression as Relay did, with a line for each value."""
+    numbers = numbered(root)
+
+    def name(node: Expr) -> str:
+        if isinstance(node, Var):
+            return f"%{node.name_hint}"
+        if isinstance(node, Constant):
+            data = node.data
+            return str(data) if data.ndim == 0 else f"const({data.dtype}{list(data.shape)})"
+        return f"%{numbers[node]}"
+
+    def definition(node: Expr) -> str:
+        operands = list(map(name, node.operands))
+        if isinstance(node, TupleGetItem):
+            return f"{operands[0]}.{node.index}"
+        if not isinstance(node, Call):
+            return f"({', '.join(operands)}{',' * (len(operands) == 1)})"
+        attributes = (f"{key}={value!r}" for key, value in node.attrs.items() if value is not None)
+        return f"{node.op}({', '.join([*operands, *attributes])})"
+
+    lines = [f"{name(node)} = {definition(node)};" for node in numbers]
+    if not isinstance(root, Function):
+        return "\n".join([*lines, name(root)])
+    params = (
+        name(x) + (f": {x.type_annotation}" if x.type_annotation else "") for x in root.params
+    )
+    result = f" -> {root.ret_type}" if root.ret_type else ""
+    body = "".join(f"  {line}\n" for line in (*lines, name(root.body)))
+    return f"fn ({', '.join(params)}){result} {{\n{body}}}"
+
+
+def write(root: Expr, params: Mapping[Var, np.ndarray]) -> tuple[Writer, dict[Expr, Any]]:
+    """Each node's Tensor, or for a tuple their list."""
+    # The table imports TVM, which `ts.compile` does without when a model is in the cache.
+    from tvmsched.frontends.ops import maths, nn, table, transform  # noqa: F401
+
+    g, numbers = table.Writer(), numbered(root)
+    nodes = list(post_order(root))
+    values: dict[Expr, Any] = {}
+    for var in (node for node in nodes if isinstance(node, Var) and node not in params):
+        values[var] = table.Tensor(g.fresh(var.name_hint), "float32", None)
+        if given := var.type_annotation:
+            g.declare(values[var], given.shape, given.dtype)
+    for node in (node for node in nodes if node not in values):
+        operands = [values[each] for each in node.operands]
+        if isinstance(node, Var):
+            values[node] = g.constant(params[node])
+        elif isinstance(node, Constant):
+            values[node] = g.constant(
+                const(node.data.item()).data if _is_narrow(node) else node.data
+            )
+        elif isinstance(node, Call):
+            g.name = f"{node.op}_{numbers[node]}"
+            values[node] = operands[0] if node.op in MARKERS else _call(g, node, operands)
+        elif isinstance(node, TupleGetItem):
+            if not isinstance(operands[0], list) or not 0 <= node.index < len(operands[0]):
+                raise ModelError(f"{_type_of(operands[0])} has no field {node.index}")
+            values[node] = operands[0][node.index]
+        else:
+            values[node] = operands[-1] if isinstance(node, Function) else operands
+    return g, values
+
+
+def _is_narrow(node: Constant) -> bool:
+    """Whether it is a Python number that, on its own, is an int32 or a float32."""
+    return node.is_loose and (node.data.dtype.kind == "f" or abs(node.data.item()) < 1 << 31)
+
+
+def _call(g: Writer, call: Call, operands: list[Any]) -> Any:
+    from tvmsched.frontends.ops.table import OPERATORS, Tensor
+
+    try:
+        loose = [
+            x.data.item() if isinstance(x, Constant) and x.is_loose else None for x in call.args
+        ]
+        firm = [x for x, number in zip(operands, loose, strict=True) if number is None]
+        for position, number in enumerate(loose):
+            partners = firm[1:] if call.op == "where" else firm
+            if number is not None and partners and isinstance(partners[0], Tensor):
+                operands[position] = g.scalar(number, partners[0].dtype)
+        return OPERATORS[call.op](g, *operands, **call.attrs)
+    except Exception as error:  # an attribute may be anything
+        if isinstance(error, Error) and repr(g.name) in str(error):
+            raise ModelError(str(error)) from None
+        why = str(error) if isinstance(error, Error) else f"{call.attrs}: {reason(error)}"
+        raise ModelError(f"{g.name} is not valid: {why}") from None
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, list):
+        return TupleType(map(_type_of, value))
+    return TensorType(value.shape, value.dtype)
+
+
+def infer_type(value: E) -> E:
+    """Check a graph, and give every node its `checked_type`."""
+    _, values = write(checked(value, "infer_type"), {})
+    for node, written in values.items():
+        node._type = _type_of(written)
+    if isinstance(value, Function):
+        result = value.body._type
+        if value.ret_type not in (None, result):
+            raise ModelError(f"the function returns {result}, not {value.ret_type}")
+        value.ret_type = result
+        value._type = FuncType(tuple(x._type for x in value.params), result)
     return value

@@ -4,37 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import onnx
 from tvm import relax, te
 from tvm.tirx import Expr
 
 from topi_ext import gradient, nn, tensors, transform
-from topi_ext.sizes import Extent
-from tvmsched.frontends.onnx import support
-from tvmsched.frontends.onnx.node import Node, constant, converts
-from tvmsched.graph.graph import Graph, tensor_type
+from tvmsched.frontends.onnx.node import Elements, Node, Types, converts
 from tvmsched.graph.operators import Value, to_dataflow
 
 
 def _body(
-    node: Node, types: Sequence[tuple[Sequence[Extent], str]], known: Sequence[np.ndarray | None]
+    node: Node, types: Types, known: Elements
 ) -> Callable[[Sequence[te.Tensor]], list[te.Tensor]]:
-    from tvmsched.frontends.onnx.importer import Importer, Item
-
-    graph, importer = onnx.GraphProto.FromString(node.attributes["body"]), Importer()
-    inputs = [relax.Var("x", tensor_type(*each)) for each in types]
-    for given, var, (_, dtype), elements in zip(graph.input, inputs, types, known, strict=True):
-        importer.values[given.name] = var
-        if elements is not None and dtype == "int64":
-            importer.reveal(given.name, elements)
-    importer.values |= {x.name: constant(support.to_array(x)) for x in graph.initializer}
-    importer.convert(Item(proto, node.opset) for proto in graph.node)
-    made = importer.builder
-    outputs = [made.made(importer.value(output.name)) for output in graph.output]
-    flow = to_dataflow(
-        Graph(inputs, {}, made.bindings, outputs, (), made.origins, made.expressions, ())
-    )
+    graph = onnx.GraphProto.FromString(node.attributes["body"])
+    flow = to_dataflow(node.import_body(graph, node.opset, types, known))
 
     def define(given: Sequence[te.Tensor]) -> list[te.Tensor]:
         tensors = dict(zip(flow.inputs, given, strict=True))
