@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import warnings
@@ -12,7 +13,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from tvmsched import api
-from tvmsched.errors import InputError
+from tvmsched.errors import InputError, UnsupportedError
 from tvmsched.frontends.pytorch import calls, graphs
 from tvmsched.model import Model
 from tvmsched.partition.request import Matcher
@@ -25,26 +26,51 @@ from tvmsched.runtime.plan import HOST, Origin
 _WRAPPER = "compile_wrapper"
 
 
-def _caller() -> dict[str, Any]:
+def _version_hint() -> str:
+    return f"tvmsched supports PyTorch 2.13 and 2.14, and this is {torch.__version__}"
+
+
+def _caller() -> Mapping[str, Any]:
+    """Return the variables of the innermost wrapper that is running, or none if there is none."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != _WRAPPER:
         frame = frame.f_back
     return frame.f_locals if frame else {}
 
 
-def _captures(context: Any) -> dict[Capture, None]:
-    return vars(context).setdefault("_tvmsched", {}) if context else {}
+def _closure(compiled: Any) -> Mapping[str, Any]:
+    """Return the variables of a compiled callable's wrapper, or none if it has no wrapper."""
+    found = (getattr(compiled, x, None) for x in ("_compiled_call_impl", "_forward", "forward"))
+    function = next(filter(None, found), compiled)
+    is_wrapper = getattr(getattr(function, "__code__", None), "co_name", "") == _WRAPPER
+    return inspect.getclosurevars(function).nonlocals if is_wrapper else {}
+
+
+def _root(wrapper: Mapping[str, Any]) -> Any:
+    function = wrapper.get("fn")
+    return getattr(function, "__self__", getattr(function, "__wrapped__", None))
+
+
+@functools.cache
+def _is_wrapper_known() -> bool:
+    """Check that the wrapper holds what is read from it. Nothing runs, so nothing is compiled."""
+    # PyTorch wraps its own modules in one way, and users' in another.
+    modules = torch.nn.Identity(), type("Probe", (torch.nn.Module,), {"forward": lambda _: 0})()
+    pairs = ((x, _closure(torch.compile(x, backend="eager"))) for x in modules)
+    return all("self" in wrapper and _root(wrapper) is module for module, wrapper in pairs)
+
+
+def _captures(wrapper: Mapping[str, Any]) -> dict[Capture, None]:
+    return vars(wrapper["self"]).setdefault("_tvmsched", {}) if "self" in wrapper else {}
 
 
 def captures_of(compiled: Any) -> Sequence[Capture]:
-    """Those that have run in its calls."""
-    for name in ("_compiled_call_impl", "_forward", "forward"):
-        if function := getattr(compiled, name, None):
-            compiled = function
-            break
-    if getattr(getattr(compiled, "__code__", None), "co_name", "") != _WRAPPER:
+    """Return the graphs that have run in the calls of a compiled model or function."""
+    if not _is_wrapper_known():
+        raise UnsupportedError(f"report can't read what torch.compile gives: {_version_hint()}")
+    if not (wrapper := _closure(compiled)):
         raise InputError(f"report takes what torch.compile gives, not {type(compiled).__name__}")
-    return list(_captures(inspect.getclosurevars(compiled).nonlocals["self"]))
+    return list(_captures(wrapper))
 
 
 class Capture:
@@ -53,8 +79,9 @@ class Capture:
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
         self.cuts: list[Cut] = []
         self._options, self._is_checked = dict(options), False
-        function = _caller().get("fn")
-        root = getattr(function, "__self__", getattr(function, "__wrapped__", None))
+        root = _root(wrapper := _caller())
+        # A backend that is called directly has no wrapper to find.
+        self._needs_wrapper, self._had_wrapper = torch.compiler.is_compiling(), bool(wrapper)
         named = root.named_modules() if isinstance(root, torch.nn.Module) else ()
         self._paths = {id(each): path for path, each in named}
         self._is_whole = not getattr(
@@ -96,7 +123,11 @@ class Capture:
 
     def enter(self) -> None:
         """Before each call. An error here reaches the user as it is, not wrapped in PyTorch's."""
-        known = _captures(_caller().get("self"))
+        known = _captures(wrapper := _caller())
+        if self._needs_wrapper and not (wrapper and self._had_wrapper and _is_wrapper_known()):
+            effect = "pins may match the wrong modules, and a report may lack graphs"
+            message = f"cannot tell which compiled model is running, so {effect}"
+            warnings.warn(f"{message}: {_version_hint()}", stacklevel=1)
         if not self._is_checked:
             self._check(is_first=not known)
         known[self], self._is_checked = None, True

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 nn, close = torch.nn, torch.testing.assert_close
 
 from tvmsched import pytorch  # noqa: E402
+from tvmsched.pytorch import compiled as internals  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,67 @@ def test_pins_match_module_paths():
         compiled(model, device="cpu")(x)
     with pytest.warns(ts.FallbackWarning, match="cuda:99 is absent"):
         close(compiled(model, devices=["cuda:99"])(x), model(x))
+
+
+class Broken(nn.Module):
+    """After the break, PyTorch names the layers from the inner module, as `0` and `1`."""
+
+    def __init__(self, inner=None):
+        super().__init__()
+        self.inner = inner or nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return self.inner(x)
+
+
+def _compiled_in_place(model, **options):
+    model.compile(backend="tvmsched", options=options)
+    return model
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error:cannot tell which")
+@pytest.mark.parametrize("how", [compiled, _compiled_in_place])
+def test_paths_are_from_the_root_after_a_graph_break(how):
+    fast = how(Broken(Broken()), pin={"*": "cpu", "inner.inner.1": "cpu:1"})
+    fast(torch.ones(2, 4))
+    pins = pytorch.report(fast).placements[-1].pins
+    found = {name.partition("@")[0]: on for name, on in pins.items()}
+    assert found == {"inner.inner.0": "cpu:0", "inner.inner.1": "cpu:1"}
+
+
+@pytest.mark.parametrize("make", [nn.Tanh, Broken])
+def test_pytorchs_wrapper_holds_the_model_and_is_on_the_stack(make):
+    seen, model = [], make()
+
+    def backend(module, examples):
+        seen.append(dict(internals._caller()))
+        return lambda *given: seen.append(dict(internals._caller())) or module(*given)
+
+    (fast := torch.compile(model, backend=backend))(torch.ones(4))
+    assert len(seen) >= 2
+    for wrapper in seen:
+        assert internals._root(wrapper) is model
+        assert wrapper["self"] is internals._closure(fast)["self"]
+    assert internals._is_wrapper_known()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "stand_in", "can_report"),
+    [("_WRAPPER", "renamed", False), ("_root", lambda _: None, False), ("_caller", dict, True)],
+)
+def test_a_wrapper_that_has_changed_is_not_passed_over(name, stand_in, can_report, monkeypatch):
+    monkeypatch.setattr(internals, name, stand_in)
+    monkeypatch.setattr(internals, "_is_wrapper_known", internals._is_wrapper_known.__wrapped__)
+    fast, x = compiled(nn.Tanh()), torch.ones(4)
+    with pytest.warns(UserWarning, match="pins may match the wrong modules.*supports PyTorch 2"):
+        close(fast(x), x.tanh())
+    if not can_report:
+        with pytest.raises(ts.Error, match=r"report can't read.*supports PyTorch 2"):
+            pytorch.report(fast)
 
 
 def _swap_rows(model):
