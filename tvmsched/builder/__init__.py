@@ -1,4 +1,4 @@
-"""Computations built an operation at a time, with XLA's semantics.
+"""This package builds computations an operation at a time, with XLA's semantics.
 
 b = builder.create_builder("example")
 x = builder.mkparam(b, 0, builder.mkshape("f32", (2, 2)))
@@ -37,12 +37,12 @@ _MOST_SHAPES = 256
 
 
 def get_computation_hlo(computation: Computation) -> str:
-    """Its text, after that of the computations that it calls."""
+    """Return a computation's text, after the text of the computations that it calls."""
     return repr(computation)
 
 
 def register(name: str, fn: Callable[..., Any], *, device: Any = None) -> Callable[..., Any]:
-    """`fn` as a function of arrays, compiled once for each set of shapes and keyword arguments."""
+    """Return `fn` as a function of arrays, compiled once for each set of shapes and keywords."""
     if not callable(fn):
         raise ModelError("register takes a name and a function of Ops")
     built = Recent[Computation](_MOST_SHAPES)
@@ -61,7 +61,7 @@ def register(name: str, fn: Callable[..., Any], *, device: Any = None) -> Callab
 
 
 def _frozen(value: Any) -> object:
-    """Data counts by its content and type, and a function or a computation as itself."""
+    """Return a key: data counts by content and type, a function or computation by identity."""
     if isinstance(value, dict):
         return tuple((key, _frozen(x)) for key, x in value.items())
     if isinstance(value, list | tuple):

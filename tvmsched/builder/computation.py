@@ -1,4 +1,4 @@
-"""A finished computation: its text, its source, and calls of it."""
+"""This module prints a finished computation, makes a Source of it, and calls it."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ def stand_in(g: Writer, shape: Shape, name: str = "x") -> Any:
 
 
 class Computation:
-    """Get one from `Op.build` or `create_computation`. Call it on arrays, or give it to compile."""
+    """A Computation is a finished function of arrays. Call it, or give it to `ts.compile`.
+
+    Get one from `Op.build` or `create_computation`.
+    """
 
     def __init__(self, name: str, parameters: Sequence[Instruction], root: Instruction) -> None:
         self.name, self.result = name, root.shape
@@ -95,7 +98,7 @@ class Computation:
         return values[self._root]
 
     def _to_source(self) -> Source:
-        """Tuples are flattened."""
+        """Return this computation as a Source, with its tuples flattened."""
         g = Writer()
         given = [stand_in(g, shape, f"p{i}") for i, shape in enumerate(self.parameters)]
         results = table.flattened(self._write(g, given, is_named=True))
@@ -124,7 +127,7 @@ class Computation:
 
     @untraced
     def __call__(self, *arguments: Any, device: Any = None) -> Any:
-        """Arrays of the arguments' kind. It runs where they are, or on `device`."""
+        """Run where the arguments are, or on `device`, and return arrays of the arguments' kind."""
         if len(arguments) != len(self.parameters):
             raise InputError(f"{self.name} takes {self.parameters}, not {len(arguments)} arguments")
         given = [x for pair in zip(self.parameters, arguments, strict=True) for x in _leaves(*pair)]

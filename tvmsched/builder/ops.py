@@ -1,4 +1,4 @@
-"""Builders and their operations. Each is checked as it is made."""
+"""This module holds builders and their operations. Each operation is checked as it is made."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TAKE_TUPLES = ("call", "get_tuple_element", "tuple")
 
 
 class Builder:
-    """Get one from `create_builder`."""
+    """A Builder collects a computation's parameters and operations. `create_builder` makes one."""
 
     def __init__(self, name: str) -> None:
         self.name, self._numbers = str(name), itertools.count()
@@ -83,7 +83,7 @@ def _builder_of(ops: Any, builder: Builder | None) -> Builder:
 
 
 class Op:
-    """A value in a computation that is being built."""
+    """An Op is a value in a computation that is being built."""
 
     __array_ufunc__ = None
 
@@ -103,7 +103,7 @@ class Op:
         return self._builder
 
     def build(self, name: str) -> Computation:
-        """The computation of this value from the builder's parameters."""
+        """Return the computation of this value from the builder's parameters."""
         found = self._builder._parameters
         if missing := set(range(len(found))) - found.keys():
             raise ModelError(
@@ -112,7 +112,7 @@ class Op:
         return Computation(str(name), [found[i] for i in range(len(found))], self._instruction)
 
     def _like(self, value: Any) -> Any:
-        """A Python number takes this one's type."""
+        """Turn a Python number into a constant of this Op's type, and leave any other value."""
         if type(value) not in (bool, int, float) or self.shape().is_tuple():
             return value
         dtype = shapes.numpy_name(self.shape().dtype)
@@ -121,7 +121,7 @@ class Op:
 
     @staticmethod
     def constant(builder: Builder, value: Any, dtype: Any = None) -> Op:
-        """A copy of an array. Python's numbers are s32 or f32."""
+        """Make a constant from a copy of an array. Python's numbers become s32 or f32."""
         array = expr.const(foreign.to_numpy(value), dtype and shapes.numpy_name(dtype)).data
         return _builder_of([], builder)._add("constant", value=array)
 
@@ -163,7 +163,7 @@ class Op:
         return self._builder._add("get_tuple_element", self, index=_integers(index))
 
     def reshape(self, sizes: Sequence[int], dimensions: Sequence[int] | None = None) -> Op:
-        """The elements are taken in the order of `dimensions`, slowest first."""
+        """Reshape to `sizes`, taking the elements in the order of `dimensions`, slowest first."""
         order = None if dimensions is None else _integers(dimensions)
         return self._builder._add("reshape", self, sizes=_integers(sizes), dimensions=order)
 
@@ -174,7 +174,7 @@ class Op:
         return self._builder._add("reverse", self, dimensions=_integers(dimensions))
 
     def broadcast(self, sizes: Sequence[int]) -> Op:
-        """With `sizes` put before its own."""
+        """Broadcast to a shape that has `sizes` before this Op's own sizes."""
         whole = *shapes.mkshape("pred", sizes).sizes, *self.shape().sizes
         return self.broadcast_in_dim(whole, range(len(whole) - self.shape().rank, len(whole)))
 
@@ -199,7 +199,7 @@ class Op:
         return self.slice(*zip(*spans, strict=True))
 
     def dynamic_slice(self, start_indices: Sequence[Op], slice_sizes: Sequence[int]) -> Op:
-        """The starts are clamped, so that it lies inside."""
+        """Slice from computed starts, clamped so that the slice lies inside the operand."""
         builder = _builder_of(start_indices, self._builder)
         return builder._add("dynamic_slice", self, *start_indices, sizes=_integers(slice_sizes))
 
@@ -208,11 +208,14 @@ class Op:
         return builder._add("dynamic_update_slice", self, update, *start_indices)
 
     def pad(self, value: Any, config: Sequence[Sequence[int]]) -> Op:
-        """`config` has (low, high, interior) for each dimension. A negative edge crops."""
+        """Pad each dimension by its (low, high, interior) in `config`. A negative edge crops."""
         return self._builder._add("pad", self, self._like(value), config=_integers(config))
 
     def reduce(self, init_value: Any, computation: Computation, dimensions: Sequence[int]) -> Op:
-        """A tuple of arrays is reduced together, from a tuple of scalars."""
+        """Reduce `dimensions` by a computation.
+
+        A tuple of arrays is reduced together, starting from a tuple of scalars.
+        """
         given = [self, self._like(init_value)]
         if all(isinstance(x, Op) and x.shape().is_tuple() for x in given):
             given = [x.get_tuple_element(i) for x in given for i in range(len(x.shape().shapes))]
@@ -247,7 +250,7 @@ def mkparam(builder: Builder, param_no: int, shape: Shape) -> Op:
 def create_computation(
     name: str, fn: Callable[..., Any], shapes: Sequence[Shape], /, **kwargs: Any
 ) -> Computation:
-    """Of `fn(*parameters, **kwargs)`, which returns an Op or several."""
+    """Return the computation of `fn(*parameters, **kwargs)`, which returns an Op or several."""
     if not (callable(fn) and isinstance(shapes, list | tuple)):
         raise ModelError("create_computation takes a name, a function and a list of shapes")
     builder = Builder(name)

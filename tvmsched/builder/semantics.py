@@ -1,4 +1,4 @@
-"""XLA's operations, in the table's operators. A tuple is a list."""
+"""This module defines XLA's operations in the table's operators. XLA's tuples are lists here."""
 
 from __future__ import annotations
 
@@ -210,7 +210,7 @@ def _pad(g: Writer, x: Tensor, value: Tensor, config: Sequence[Sequence[int]]) -
 
 @_defines
 def _reduce(g: Writer, *given: Tensor, to_apply: Callee, dimensions: Sequence[int]) -> Any:
-    """The operands, and then where each starts. It folds them from the left, in row-major order."""
+    """Fold from the left, in row-major order. `given` has the operands, then initial values."""
     operands, starts = given[: len(given) // 2], given[len(given) // 2 :]
     x, scalars = operands[0], tensor_shape(starts)
     fits = ((a.shape, a.dtype, b.rank) for a, b in zip(operands, starts, strict=True))

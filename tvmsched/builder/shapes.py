@@ -1,4 +1,4 @@
-"""XLA's shapes, which hold the element type too."""
+"""This module holds XLA's shapes, which include the element type."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def numpy_name(dtype: Any) -> str:
-    """Of XLA's name for a type, or NumPy's or PyTorch's."""
+    """Return NumPy's name for a type, given XLA's name for it, or NumPy's or PyTorch's type."""
     text = str(dtype)
     if text in _DTYPES:
         return _DTYPES[text]
@@ -27,7 +27,10 @@ def numpy_name(dtype: Any) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Shape:
-    """Get one from `mkshape`. A tuple's has the dtype "tuple", and its elements' `shapes`."""
+    """A Shape is an element type with sizes. Get one from `mkshape`.
+
+    A tuple's shape has the dtype "tuple", and its elements' shapes are in `shapes`.
+    """
 
     dtype: str
     sizes: tuple[int, ...] = ()
@@ -47,13 +50,16 @@ class Shape:
 
 
 def mkshape(dtype: Any, dims: Sequence[int]) -> Shape:
-    """`dtype` is XLA's name, such as "f32", "s32" or "pred", or a type of NumPy's or PyTorch's."""
+    """Make a shape.
+
+    `dtype` is XLA's name, such as "f32", "s32" or "pred", or a type of NumPy's or PyTorch's.
+    """
     checked = TensorType(dims, numpy_name(dtype))
     return Shape(_NAMES[checked.dtype], checked.shape)
 
 
 def tensor_shape(tensor: Any) -> Shape:
-    """Of an array, or of a list or tuple of them."""
+    """Return the shape of an array, or of a list or tuple of arrays."""
     if isinstance(tensor, list | tuple):
         return Shape("tuple", (), tuple(map(tensor_shape, tensor)))
     if not (hasattr(tensor, "dtype") and hasattr(tensor, "shape")):
@@ -66,5 +72,5 @@ def leaves(shape: Shape) -> list[Shape]:
 
 
 def nested(shape: Shape, values: Any, kind: type[Any]) -> Any:
-    """As many from the iterator `values` as it has leaves, in its structure."""
+    """Take a value from the iterator `values` for each leaf of `shape`, and nest them alike."""
     return kind(nested(x, values, kind) for x in shape.shapes) if shape.is_tuple() else next(values)

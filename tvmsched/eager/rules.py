@@ -1,4 +1,4 @@
-"""NumPy's rules for types, axes and subscripts, as primitives made of the table's operators."""
+"""This module has NumPy's rules for types, axes and subscripts, as primitives over the table."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ UFUNCS: dict[str, np.ufunc] = {
     **{name: getattr(np, name, np.invert) for name in _SAME.split()},
     **{"floor_mod": np.remainder, "log1p": np.log1p, "round": np.rint, "matmul": np.matmul},
 }
-"""By the table's names."""
+"""This maps the table's names for operators to NumPy's functions."""
 _TYPED_LIKE = UFUNCS | dict.fromkeys(("erf", "rsqrt", "sigmoid"), np.exp) | {"relu": np.abs}
 _OWN: dict[str, Callable[..., Tensor]] = {
     "log1p": lambda g, x: g.Log1p(x),
@@ -54,7 +54,10 @@ def _typed(g: Writer, given: Operands, name: str, types: Sequence[str], *more: A
 
 @functools.cache
 def elementwise(name: str, *given: Any) -> tuple[Primitive, Sequence[np.dtype[Any]]]:
-    """Given each operand's dtype, or the class of a Python number; with the types it works in."""
+    """Return an element-wise primitive, and the types that it works in.
+
+    `given` has each operand's dtype, or the class of a Python number.
+    """
     try:
         types = _TYPED_LIKE[name].resolve_dtypes((*given, None))
     except TypeError as error:
@@ -64,20 +67,20 @@ def elementwise(name: str, *given: Any) -> tuple[Primitive, Sequence[np.dtype[An
     return Primitive(name, _typed, (name, tuple(x.name for x in types))), types
 
 
-def product(a: Kind, b: Kind, transposed: tuple[bool, bool]) -> Primitive:
+def matmul(a: Kind, b: Kind, transposed: tuple[bool, bool]) -> Primitive:
     if not (len(a.shape) > 1 and len(b.shape) > 1):
-        raise InputError(f"a product of matrices can't take {a} and {b}")
+        raise InputError(f"matmul of matrices can't take {a} and {b}")
     primitive, _ = elementwise("matmul", a.dtype, b.dtype)
-    return Primitive("matmul", _product, (primitive.attributes[1][0], *transposed))
+    return Primitive("matmul", _matmul, (primitive.attributes[1][0], *transposed))
 
 
-def _product(g: Writer, given: Operands, dtype: str, left: bool, right: bool) -> Tensor:
+def _matmul(g: Writer, given: Operands, dtype: str, left: bool, right: bool) -> Tensor:
     operands = (g.cast(x, dtype) for x in given)
     return OPERATORS["nn.matmul"](g, *operands, transpose_a=left, transpose_b=right)
 
 
 def typed(name: str, types: Sequence[np.dtype[Any]], *attributes: Any) -> Primitive:
-    """One of the table's operators, with a type for each operand and then for the result."""
+    """Make a primitive of a table's operator. `types` has each operand's, then the result's."""
     return Primitive(name, _typed, (name, tuple(x.name for x in types), *attributes))
 
 
@@ -90,7 +93,7 @@ def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def reduction(name: str, x: Kind, axes: tuple[int, ...]) -> Primitive:
-    """It keeps the axes."""
+    """Return a primitive that reduces `axes`, and keeps each of them with size 1."""
     if name in ("argmax", "argmin", "max", "min") and any(x.shape[i] == 0 for i in axes):
         raise InputError(f"{name} of {x} is over an empty axis")
     if name.startswith("arg"):
@@ -153,7 +156,7 @@ def _take(g: Writer, given: Operands, axis: int) -> Tensor:
 
 
 def spelled_out(key: Any, x: Kind) -> list[Any]:
-    """A subscript for each axis, and None for each new one."""
+    """Expand a key to a subscript for each axis, with None for each new axis."""
     items = list(key) if isinstance(key, tuple) else [key]
     dots = [i for i, item in enumerate(items) if item is ...] or [len(items)]
     spare = len(x.shape) - sum(item is not None and item is not ... for item in items)
@@ -164,7 +167,7 @@ def spelled_out(key: Any, x: Kind) -> list[Any]:
 
 
 def subscript(x: Kind, items: Sequence[Any]) -> tuple[Primitive | None, Shape]:
-    """The slice that integers and slices take, and the shape to give that."""
+    """Return the primitive that slices by `items`, if any is needed, and the result's shape."""
     shape, spans, axes = [], {}, enumerate(x.shape)
     for item in items:
         if item is None:

@@ -11,7 +11,10 @@ from tvmsched.eager.storage import Kind
 
 T = TypeVar("T", bound="Recorded")
 Backward = Callable[[T, Sequence[T], Sequence[int]], Sequence[T]]
-"""From the result's gradient and the operands to the gradients of those at some positions."""
+"""A Backward takes a result's gradient, the operands and some positions among the operands.
+
+It returns the gradients of the operands at those positions.
+"""
 Record = tuple[Backward[T], Sequence[T]]
 
 
@@ -39,12 +42,12 @@ def recording(is_on: bool) -> Iterator[None]:
 
 
 def no_grad() -> contextlib.AbstractContextManager[None]:
-    """Within it, results keep no record: no gradient passes them, and they hold no operands."""
+    """Stop recording in a `with` block: its results pass no gradient, and hold no operands."""
     return recording(False)
 
 
 def ordered(roots: Sequence[T], operands: Callable[[T], Sequence[T]]) -> list[T]:
-    """All that `roots` are made from, each after its operands."""
+    """Return `roots` and every tensor that they are made from, each after its operands."""
     seen: set[int] = set()
     found, stack = [], [(root, False) for root in roots[::-1]]
     while stack:
@@ -60,7 +63,7 @@ def ordered(roots: Sequence[T], operands: Callable[[T], Sequence[T]]) -> list[T]
 def gradients(
     root: T, head: T, leaves: Sequence[T], *, only_traced: bool = False
 ) -> list[T | None]:
-    """None for a leaf that `root` doesn't depend on."""
+    """Return the gradient of `root` by each leaf, or None for one that it doesn't depend on."""
 
     def operands(tensor: T) -> Sequence[T]:
         is_open = tensor._kind.is_traced or not only_traced

@@ -78,7 +78,7 @@ def _both(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
 def _product(*transposed: bool) -> Callable[[Tensor, Any], Tensor]:
     def choose(*given: Any) -> Any:
         a, b = map(as_tensor, _together("matmul", given)[1])
-        return rules.product(a._kind, b._kind, (transposed[0], transposed[1])), a, b
+        return rules.matmul(a._kind, b._kind, (transposed[0], transposed[1])), a, b
 
     return binary(choose)
 

@@ -1,4 +1,4 @@
-"""Operators that users supply as tensor expressions."""
+"""This module keeps the operators that users supply as tensor expressions."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def register_op(
 ) -> Any:
     """Have ONNX nodes of a type computed as `compute(*inputs, **attributes)`.
 
-    It is given `te` tensors, or None for an input that is left out, and returns one or several.
-    With no `domain` it serves any. With no `compute`, this is a decorator.
+    `compute` is given `te` tensors, or None for an input that is left out, and returns one or
+    several. With no `domain` it serves any. With no `compute`, this is a decorator.
     """
     if not (isinstance(op_type, str) and op_type and isinstance(domain, str | None)):
         raise InputError('register_op takes an operator\'s type first, as in register_op("Det", f)')

@@ -1,4 +1,7 @@
-"""A Relax function, in the table's operators, which mostly have the same names and attributes."""
+"""This module writes a Relax function in the table's operators.
+
+Most of them have the same names and attributes as Relax's.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +90,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         return value.value
     if isinstance(value, ir.Expr):
-        raise UnsupportedError(f"the size {value} is free: fix it with bind_symbolic_vars")
+        raise UnsupportedError(f"the size {value} is dynamic: fix it with bind_symbolic_vars")
     return str(value) if isinstance(value, str | tvm_ffi.dtype) else value
 
 
@@ -98,7 +101,7 @@ def _type_of(value: relax.Expr) -> tuple[tuple[int, ...], str]:
 
 
 def to_source(module: Any) -> Source:
-    """Of a function, or a module's `main`. A node is named after its variable."""
+    """Return a function, or a module's `main`, as a Source whose nodes have variables' names."""
     function = module
     if isinstance(module, ir.IRModule):
         function = {name.name_hint: each for name, each in module.functions.items()}.get("main")

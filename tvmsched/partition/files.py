@@ -1,4 +1,7 @@
-"""The TOML files that people edit: placements and cost tables. docs/formats.md specifies them."""
+"""This module reads and writes the TOML files that people edit: placements and cost tables.
+
+docs/formats.md specifies them.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,10 @@ def write_document(
 
 
 class Document:
-    """A file with a version and one `table`, in any encoding and line endings that editors use."""
+    """A Document is a file with a version and one `table`.
+
+    The file may be in any encoding and line endings that editors use.
+    """
 
     def __init__(self, path: Path, kind: str, newest: int, table: str) -> None:
         self._path, self._lines = path, _lines(path, kind)
@@ -80,7 +86,7 @@ class Document:
         return numbers
 
     def place(self, key: str) -> str:
-        """Where a key is, as a prefix for messages."""
+        """Return the file and the line of a key, as a prefix for messages."""
         line = f", line {self._numbers[key]}" if key in self._numbers else ""
         return f"{self._path}{line}: "
 
@@ -103,7 +109,7 @@ def _lines(path: Path, kind: str) -> list[str]:
 
 
 def write_pins(path: str | os.PathLike[str], entries: Iterable[tuple[str, str, str]]) -> None:
-    """From patterns, their devices, and a remark on each."""
+    """Write a placement file. Each entry has a pattern, its device, and a remark."""
     lines = (
         f"{quoted(pattern)} = {quoted(device)}  # {''.join(filter(str.isprintable, remark))}"
         for pattern, device, remark in entries
@@ -112,7 +118,7 @@ def write_pins(path: str | os.PathLike[str], entries: Iterable[tuple[str, str, s
 
 
 def read_pins(path: Path) -> list[tuple[str, object, str]]:
-    """Each pattern, its device, and its place."""
+    """Return each pattern in a placement file, with its device and its place in the file."""
     document = Document(path, "placement file", VERSION, "pin")
     for key, device in document.table.items():
         if not isinstance(device, str):

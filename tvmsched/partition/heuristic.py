@@ -1,4 +1,4 @@
-"""A good placement, quickly: for when the exact search runs out of time."""
+"""This module finds a good placement quickly, for when the exact search runs out of time."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def search(problem: Problem, deadline: float) -> Assignment | None:
 
 
 def _depth_first(problem: Problem) -> list[int]:
-    """An order that keeps each branch together."""
+    """Return the tasks in an order that keeps each branch together."""
     order: dict[int, None] = {}
     stack = [(task, False) for task, readers in enumerate(problem.readers) if not readers]
     while stack:
@@ -45,9 +45,9 @@ def _depth_first(problem: Problem) -> list[int]:
 
 
 def _cuts(problem: Problem, order: list[int]) -> tuple[list[float], list[float]]:
-    """Two guesses at the cost of changing device just before each task.
+    """Return two guesses at the cost of changing device just before each task.
 
-    For good, every tensor that is then alive must move; for a while, only that task's inputs.
+    A change for good moves every tensor then alive; a change for a while, only that task's inputs.
     """
     pairs = zip(problem.transfers, problem.sends, strict=True)
     moving = [max(transfer) + max(send) for transfer, send in pairs]
@@ -63,7 +63,7 @@ def _cuts(problem: Problem, order: list[int]) -> tuple[list[float], list[float]]
 
 
 def _as_a_chain(problem: Problem, order: list[int], cuts: list[float], price: float) -> Assignment:
-    """Viterbi's algorithm. `price` is that of a whole device's memory."""
+    """Place tasks as a chain by Viterbi's algorithm. A whole device's memory costs `price`."""
     rents = [price / most if most else 0.0 for most in problem.capacity]
     totals, trail = {0: 0.0}, []
     for task, cut in zip(order, cuts, strict=False):
@@ -81,7 +81,7 @@ def _as_a_chain(problem: Problem, order: list[int], cuts: list[float], price: fl
 
 
 def _repaired(problem: Problem, chosen: Assignment) -> Assignment | None:
-    """Evict what gains least for its size, until everything fits."""
+    """Evict the tasks that gain least for their size until all fits, or else return None."""
     used = problem.used(chosen)
     for device, most in enumerate(problem.capacity):
         if fits(used[device], most):
@@ -103,7 +103,7 @@ def _repaired(problem: Problem, chosen: Assignment) -> Assignment | None:
 
 
 def change_of(problem: Problem, chosen: Assignment, task: int, device: int) -> float:
-    """How the latency would change if one task moved."""
+    """Return how the latency would change if one task moved to `device`."""
     own, touched = chosen[task], (task, *problem.inputs[task])
     before = problem.costs[task][own] + sum(problem.moving(x, chosen) for x in touched)
     chosen[task] = device

@@ -1,4 +1,4 @@
-"""The second pass: moves tasks so that devices work at the same time."""
+"""This second pass moves tasks so that devices work at the same time."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from tvmsched.partition.problem import Assignment, Problem, fits
 
 HANDOFF = 100e-6
-"""The seconds that it takes one device's thread to wake another's."""
+"""One device's thread takes this many seconds to wake another's."""
 # Estimates are rough, so a smaller gain isn't worth more copies.
 _WORTH_IT = 0.9
 
 
 class _Clock:
-    """Plays a placement as the executor would: each group takes its tasks in order."""
+    """A clock plays a placement as the executor would: each group takes its tasks in order."""
 
     def __init__(self, problem: Problem, groups: Sequence[int]) -> None:
         self._problem, self._groups = problem, groups
@@ -23,7 +23,7 @@ class _Clock:
         self.ends: list[float] = []
 
     def end(self, device: int) -> float:
-        """Of the next task, if it went there."""
+        """Return the time at which the next task would end if it went to `device`."""
         problem, task = self._problem, len(self.chosen)
         start, copying = self._free[self._groups[device]], 0.0
         for source in problem.inputs[task]:
@@ -52,7 +52,10 @@ def makespan(problem: Problem, groups: Sequence[int], chosen: Assignment) -> flo
 def least_makespan(
     problem: Problem, groups: Sequence[int], start: Assignment, deadline: float
 ) -> Assignment:
-    """`groups` numbers the devices, alike for those that share a processor."""
+    """Return a placement that ends clearly sooner than `start`, or else `start`.
+
+    `groups` numbers the devices, alike for those that share a processor.
+    """
 
     def span(chosen: Assignment) -> float:
         return makespan(problem, groups, chosen)
@@ -75,7 +78,7 @@ def least_makespan(
 
 
 def _earliest_finish(problem: Problem, groups: Sequence[int], start: Assignment) -> Assignment:
-    """Each task in turn leaves its place in `start` for where it would end soonest and fits."""
+    """Move each task in turn from its place in `start` to where it fits and would end soonest."""
     clock, used = _Clock(problem, groups), problem.used(start)
     for task, (own, size) in enumerate(zip(start, problem.sizes, strict=True)):
         used[own] -= size
@@ -86,7 +89,7 @@ def _earliest_finish(problem: Problem, groups: Sequence[int], start: Assignment)
 
 
 def _branches(problem: Problem) -> list[list[int]]:
-    """Runs of tasks with no fork or join, which gain only by moving together."""
+    """Return the runs of tasks with no fork or join, which gain only by moving together."""
     ending: dict[int, list[int]] = {}
     for task, inputs in enumerate(problem.inputs):
         follows = len(inputs) == 1 and len(problem.readers[inputs[0]]) == 1

@@ -1,4 +1,4 @@
-"""The placement problem: tasks with a cost on each device, transfers, and capacities."""
+"""The placement problem has tasks with a cost on each device, transfers, and capacities."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from typing import Any
 from tvmsched.errors import DeviceError, InputError
 
 Assignment = list[int]
-"""Each task's device, by number."""
+"""An Assignment lists each task's device, by number."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """Work for one device. One that is missing from `cost` can't run it.
+    """A Task is work for one device. A device that is missing from `cost` can't run the task.
 
-    `size` counts against that device's capacity. `transfer` is paid once for each other device
-    that reads its output, and may differ by that device. `send` is paid once if any does, and
-    goes by the device that ran it.
+    `size` counts against the capacity of the task's device. `transfer` is paid once for each other
+    device that reads the task's output, and may differ by that device. `send` is paid once if any
+    other device reads the output, and goes by the device that ran the task.
     """
 
     name: Hashable
@@ -43,7 +43,7 @@ def _amount(value: Any, what: str, *, may_be_endless: bool = False) -> float:
 
 
 def _ordered(tasks: Iterable[Task]) -> list[Task]:
-    """Each after its inputs, and otherwise as given."""
+    """Check the tasks, and return each after its inputs, and otherwise in the order given."""
     named: dict[Hashable, Task] = {}
     for task in tasks:
         if not isinstance(task, Task) or not isinstance(task.cost, Mapping):
@@ -70,7 +70,7 @@ def _ordered(tasks: Iterable[Task]) -> list[Task]:
 
 
 class Problem:
-    """Tasks and devices are numbered, and a task comes after its inputs."""
+    """A Problem numbers its tasks and devices, so that each task comes after its inputs."""
 
     def __init__(
         self, tasks: Iterable[Task], capacity: Mapping[Any, float], pin: Mapping[Hashable, Any]
@@ -100,7 +100,7 @@ class Problem:
         return [_amount(value, f"the transfer of {task.name!r}") for value in values]
 
     def _costs(self, task: Task) -> dict[int, float]:
-        """On each device that can run it and hold it."""
+        """Return a task's cost on each device that can run the task and hold it."""
         what = f"the cost of {task.name!r}"
         able = {
             number: cost
@@ -145,7 +145,7 @@ class Problem:
         )
 
     def moving(self, task: int, chosen: Sequence[int]) -> float:
-        """What the copies of a task's output cost."""
+        """Return the cost of the copies of a task's output."""
         others = {chosen[reader] for reader in self.readers[task]} - {chosen[task]}
         if not others:
             return 0.0
@@ -155,7 +155,7 @@ class Problem:
         return math.fsum(self.costs[t][d] + self.moving(t, chosen) for t, d in enumerate(chosen))
 
     def loads(self, chosen: Assignment, groups: Sequence[int]) -> list[float]:
-        """How long each group of devices is busy, with its tasks and with their copies."""
+        """Return how long each group of devices is busy, with its tasks and with their copies."""
         busy = [0.0] * (max(groups) + 1)
         for task, device in enumerate(chosen):
             others = {chosen[reader] for reader in self.readers[task]} - {device}
@@ -177,5 +177,5 @@ class Problem:
 
 
 def fits(size: float, capacity: float) -> bool:
-    """With room for the rounding in a sum, so that 0.1 and 0.2 fit in 0.3."""
+    """Return whether a size fits, allowing for rounding, so that 0.1 and 0.2 fit in 0.3."""
     return size <= capacity * (1 + 1e-15)

@@ -1,4 +1,4 @@
-"""Finds the placement of least latency, as a mixed-integer program."""
+"""The solver finds the placement of least latency, as a mixed-integer program."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _STALL = 0.005
 
 
 class Solution(dict[Any, Any]):
-    """Each task's device. No placement has a latency under `bound`."""
+    """A Solution maps each task to its device. No placement has a latency under `bound`."""
 
     latency: float
     bound: float
 
     @property
     def gap(self) -> float:
-        """How much of the latency a better placement might save: 0 if this is the best."""
+        """Return the share of the latency that a better placement might save: 0 for the best."""
         return max(0.0, 1 - self.bound / self.latency) if self.latency else 0.0
 
 
@@ -41,9 +41,9 @@ def solve(
     pin: Mapping[Hashable, Any] | None = None,
     time_limit: float = 8.0,
 ) -> Solution:
-    """The placement of least serial latency, or the best found in `time_limit` seconds.
+    """Return the placement of least serial latency, or the best found in `time_limit` seconds.
 
-    It raises DeviceError, naming the budget and the pins, if there is none.
+    If there is no placement, raise DeviceError, naming the budget and the pins.
     """
     began = time.monotonic()
     if not isinstance(time_limit, int | float) or not time_limit >= 0:
@@ -59,7 +59,7 @@ def solve(
 
 
 def least_latency(problem: Problem, deadline: float) -> tuple[Assignment, float]:
-    """A placement, and a bound on the latency of any."""
+    """Return the best placement found, and a lower bound on the latency of any placement."""
     if not problem.tasks:
         return [], 0.0
     best = heuristic.search(problem, (time.monotonic() * 2 + deadline) / 3)
@@ -95,7 +95,7 @@ def least_load(
 
 
 class _Program:
-    """A 0-1 variable for each task and device, and for each copy a variable that they force up."""
+    """A program has a 0-1 variable for each task and device, which force up one for each copy."""
 
     def __init__(self, problem: Problem, unit: float) -> None:
         # HiGHS's tolerances are absolute, so the optimum is scaled to about a thousand.
@@ -127,7 +127,7 @@ class _Program:
         return len(self._payers) - 1
 
     def _copy(self, cost: float, payer: int, pairs: Sequence[tuple[int, int | None]]) -> None:
-        """It is paid if, in any pair, the first variable is set and the second is not."""
+        """Add a cost, paid if in any pair the first variable is set and the second is not."""
         if cost and pairs:
             paid = self._new(cost, payer)
             for first, second in pairs:
@@ -145,7 +145,7 @@ class _Program:
         self._objective = [*(cost * _WEIGHT_OF_TOTAL + stall for cost, stall in weighted), 1.0]
 
     def solve(self, deadline: float, gap: float) -> tuple[Assignment | None, float]:
-        """What it found, and the bound that it proved: infinite if nothing fits."""
+        """Return any placement found, and the proven bound, which is infinite if nothing fits."""
         from scipy import optimize, sparse
 
         terms, lows, highs = zip(*self._rows, strict=True)

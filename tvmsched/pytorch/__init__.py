@@ -1,4 +1,4 @@
-"""PyTorch on tvmsched: a backend for `torch.compile`, and tensors that live on our devices.
+"""This package gives PyTorch a backend for `torch.compile`, and tensors that live on our devices.
 
 compiled = torch.compile(model, backend="tvmsched", options={"pin": {"layer4": "cuda:0"}})
 """
@@ -28,9 +28,9 @@ __all__ = ["DeviceTensor", "EagerMode", "Report", "backend", "report"]
 @dataclass(frozen=True)
 class Report:
     counts: Counter[str]
-    """For each operator left to PyTorch: its nodes in a compiled model, or else its calls."""
+    """This counts each operator left to PyTorch: its nodes in a compiled model, else its calls."""
     placements: list[Placement]
-    """One for each compiled segment that has run."""
+    """There is a placement for each compiled segment that has run."""
 
     @property
     def left_in_torch(self) -> list[str]:
@@ -42,7 +42,7 @@ class Report:
 
 
 def report(subject: Any = None) -> Report:
-    """On the calls so far of a compiled model, of an EagerMode, or of all DeviceTensors."""
+    """Report on the calls so far of a compiled model, of an EagerMode, or of all DeviceTensors."""
     if subject is None or isinstance(subject, DeviceTensor):
         return Report(_device_tensor.FALLBACKS.copy(), [])
     if isinstance(subject, EagerMode):

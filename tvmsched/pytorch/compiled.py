@@ -1,4 +1,4 @@
-"""The backend of `torch.compile`."""
+"""This module is the backend of `torch.compile`."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def captures_of(compiled: Any) -> Sequence[Capture]:
 
 
 class Capture:
-    """One graph of a model, and that of its gradient if it needs one."""
+    """A Capture holds one graph of a model, and the graph of its gradient if one is needed."""
 
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
         self.cuts: list[Cut] = []
@@ -114,7 +114,7 @@ class Capture:
         return all(str(each).startswith("cpu") for each in named)
 
     def _compile(self, source: Source) -> Model:
-        """A pin need not match anything in this part of the model."""
+        """Compile one segment, leaving out the pins that match nothing in it."""
         pins, matcher = self._options.get("pin") or {}, Matcher(source.nodes)
         devices = self._options.get("devices") or [HOST, *pins.values()]
         own = {pattern: device for pattern, device in pins.items() if matcher.find(pattern)}
@@ -122,7 +122,10 @@ class Capture:
         return api.compile(source, **options)
 
     def enter(self) -> None:
-        """Before each call. An error here reaches the user as it is, not wrapped in PyTorch's."""
+        """Check the options, and note that this graph has run. This comes before each call.
+
+        An error here reaches the user as it is, not wrapped in one of PyTorch's.
+        """
         known = _captures(wrapper := _caller())
         if self._needs_wrapper and not (wrapper and self._had_wrapper and _is_wrapper_known()):
             effect = "pins may match the wrong modules, and a report may lack graphs"
@@ -149,7 +152,10 @@ class Capture:
 def backend(
     module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
-    """`options` are arguments of `ts.compile`. Inductor's modes mean nothing here."""
+    """Compile a graph for `torch.compile`.
+
+    `options` are arguments of `ts.compile`. Inductor's modes mean nothing here.
+    """
     capture = Capture(module, options or {})
     compilers = {"fw_compiler": capture.forward, "inference_compiler": capture.inference}
     run = aot_autograd(**compilers, decompositions=calls.decompositions())(module, examples)

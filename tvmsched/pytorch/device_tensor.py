@@ -29,7 +29,7 @@ from tvmsched.runtime.plan import HOST
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 FALLBACKS = Counter[str]()
-"""How often each operator has been left to PyTorch."""
+"""This counts how often each operator has been left to PyTorch."""
 # Their numbers are inputs, so that a new one, such as a learning rate, needs no new code.
 _TAKE_NUMBERS = "add sub mul div eq ne lt le gt ge clamp fill full full_like scalar_tensor".split()
 
@@ -45,7 +45,7 @@ def can_hold(tensor: Any) -> bool:
 
 
 class DeviceTensor(torch.Tensor):
-    """A copy of `tensor` on `device`. To PyTorch it is on the CPU."""
+    """A DeviceTensor is a copy of `tensor` on `device`. To PyTorch it is on the CPU."""
 
     _memory: Memory
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -69,7 +69,7 @@ class DeviceTensor(torch.Tensor):
 
     @property
     def elem(self) -> Tensor:
-        """Its elements as they are now, as an eager tensor."""
+        """Return the elements as they are now, as an eager tensor."""
         return self._memory.read(Window.of(self))
 
     @property
@@ -87,7 +87,7 @@ class DeviceTensor(torch.Tensor):
         return self._memory.flat._kind.device
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy, where PyTorch's would share its memory."""
+        """Return a copy of the elements, where PyTorch's own method would share their memory."""
         return self.elem.to_host()
 
     def tolist(self) -> Any:
@@ -106,7 +106,7 @@ class DeviceTensor(torch.Tensor):
         return result.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is saved as a plain tensor."""
+        """Pickle this tensor as a plain PyTorch tensor."""
         with torch._C._DisableTorchDispatch():
             return (
                 torch.from_numpy(self.numpy())
@@ -129,14 +129,17 @@ def wrapped(memory: Memory, window: Window) -> DeviceTensor:
 
 @dataclass
 class Scope:
-    """An EagerMode's device, and its own count."""
+    """A Scope holds an EagerMode's device, and its count of the operators left to PyTorch."""
 
     device: str
     fallbacks: Counter[str] = field(default_factory=Counter)
 
 
 class Wrapping(TorchDispatchMode):
-    """The last of `scopes` applies. They may end in any order, which PyTorch's modes may not."""
+    """This mode dispatches each operator in the last of `scopes`.
+
+    The scopes may end in any order, which PyTorch's modes may not.
+    """
 
     def __init__(self, scopes: list[Scope]) -> None:
         super().__init__()
@@ -277,7 +280,10 @@ def _is_plain_number(value: Any, parameter: Any) -> bool:
 
 
 def _in_pytorch(operator: Any, args: Any, kwargs: Mapping[str, Any], device: str) -> Any:
-    """On copies that share memory as the originals do. What it changes is copied back."""
+    """Run an operator in PyTorch, on copies that share memory as the originals do.
+
+    Whatever the operator changes is copied back.
+    """
     copies: dict[Memory, Any] = {}
     originals: list[tuple[DeviceTensor, Any]] = []
 

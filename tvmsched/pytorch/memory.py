@@ -1,6 +1,7 @@
-"""The memory that a DeviceTensor shares with its views.
+"""This module holds the memory that a DeviceTensor shares with its views.
 
-It is one eager tensor, which never changes: a write makes another, and all the views see that.
+The memory is one eager tensor, which never changes: a write makes another, and all the views see
+the new one.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from tvmsched.frontends.ops.table import Writer, ints
 
 
 class Window(NamedTuple):
-    """The elements that a tensor has of its memory."""
+    """A Window says which elements of its memory a tensor has."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -32,25 +33,25 @@ class Window(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Its axes, from the longest stride. Those of size 1 stay where they are."""
+        """Return the axes in order from the longest stride. Axes of size 1 stay where they are."""
         long = [i for i, size in enumerate(self.shape) if size > 1]
         ranked = iter(sorted(long, key=lambda i: -self.strides[i]))
         return tuple(next(ranked) if i in long else i for i in range(len(self.shape)))
 
     @property
     def steps(self) -> list[tuple[int, int]]:
-        """The size and the stride of each axis that is longer than 1, from the longest stride."""
+        """Return the size and stride of each axis longer than 1, from the longest stride."""
         return [(self.shape[i], self.strides[i]) for i in self.order if self.shape[i] > 1]
 
     def fills(self, size: int) -> bool:
-        """Whether it has each of that many elements once."""
+        """Return whether the window has each of a memory's `size` elements exactly once."""
         steps = [(1, size), *self.steps, (1, 1)]
         is_dense = all(a[1] == b[0] * b[1] for a, b in itertools.pairwise(steps[:-1]))
         return is_dense and steps[-2][1] == 1 and math.prod(self.shape) == size and not self.offset
 
     @property
     def is_nested(self) -> bool:
-        """Whether each stride passes all that the shorter ones can add."""
+        """Return whether each stride passes all that the shorter strides can add."""
         steps = self.steps
         return all(
             s > sum((n - 1) * t for n, t in steps[i + 1 :]) for i, (_, s) in enumerate(steps)
@@ -62,7 +63,7 @@ class Memory:
     flat: Tensor
 
     def in_its_order(self, window: Window) -> tuple[Tensor, tuple[int, ...]]:
-        """The window's elements, and how to transpose them to get it."""
+        """Return the window's elements, and the transposition that gives them its shape."""
         if window.fills(self.flat.size):
             shape = [window.shape[axis] for axis in window.order]
             return self.flat.reshape(shape), tuple(np.argsort(window.order).tolist())
@@ -80,7 +81,7 @@ class Memory:
         return elements.transpose(order).detach()
 
     def write(self, window: Window, new: Tensor) -> None:
-        """`new` has the window's axes in the order of its strides, and the window `is_nested`."""
+        """Store `new`, whose axes are in stride order, in a window that `is_nested`."""
         new = values.moved(new, self.flat._kind.device).reshape(new.size)
         if new.size and not window.fills(self.flat.size):
             layout = Tensor([window.offset, *np.ravel(window.steps).tolist()], self.flat.device)
@@ -104,7 +105,7 @@ def _read(g: Writer, given: Sequence[table.Tensor]) -> table.Tensor:
 
 
 def _write(g: Writer, given: Sequence[table.Tensor], rank: int) -> table.Tensor:
-    """Each element works out whether it is in the window. A scatter couldn't run on a GPU."""
+    """Have each element find whether it is in the window, since a scatter can't run on a GPU."""
     flat, new, layout = given
     rest = g.Sub(g.Range(0, g.Size(flat), 1), _element(g, layout, 0))
     inside, place = g.GreaterOrEqual(rest, 0), g.scalar(0, "int64")

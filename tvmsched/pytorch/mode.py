@@ -1,4 +1,4 @@
-"""Makes every new tensor a DeviceTensor."""
+"""An EagerMode makes every new tensor a DeviceTensor."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _thread = threading.local()
 
 
 def _end(wrapping: Wrapping, scope: Scope) -> None:
-    """In another thread, or beneath another mode, it stays in place and does nothing."""
+    """End a scope. From another thread, or beneath another mode, `wrapping` stays but is idle."""
     wrapping.scopes[:] = [x for x in wrapping.scopes if x is not scope]
     if not wrapping.scopes and _get_current_dispatch_mode() is wrapping:
         _thread.wrapping = None
@@ -27,7 +27,10 @@ def _end(wrapping: Wrapping, scope: Scope) -> None:
 
 
 class EagerMode:
-    """In this thread, from now until it is closed or deleted, or to the end of a `with` block."""
+    """An EagerMode makes each new tensor in this thread a DeviceTensor.
+
+    The mode lasts from now until it is closed or deleted, or to the end of a `with` block.
+    """
 
     def __init__(self, device: Any = HOST) -> None:
         self._scope = Scope(storage.present(device))
@@ -36,7 +39,7 @@ class EagerMode:
 
     @property
     def device(self) -> Device:
-        """Setting it switches where operators run and new tensors go."""
+        """Return where operators run and new tensors go. Setting this switches the device."""
         return devices.device(self._scope.device)
 
     @device.setter

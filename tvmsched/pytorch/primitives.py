@@ -27,14 +27,14 @@ _REDUCTIONS = "amax amin any argmax argmin max mean min prod sum".split()
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for a tensor, or a number, that is the kernel's next operand."""
+    """A Slot stands for a tensor, or a number, that is the kernel's next operand."""
 
     order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Literal:
-    """Python takes 1, 1.0 and True as equal, and 0.0 and -0.0."""
+    """A Literal compares by text, since Python takes 1, 1.0 and True as equal, and 0.0 and -0.0."""
 
     text: str
     value: Any = field(compare=False)
@@ -48,9 +48,10 @@ class Like:
 
 @functools.lru_cache(kernels.MOST_KERNELS)
 def prepared(operator: Any, pure: Any, arguments: Any, examples: Any, _: Any) -> Any:
-    """The primitive, each result's window, and whether there is only one.
+    """Return a call's primitive, each result's window, and whether there is only one result.
 
-    PyTorch says what the results are like. If it objects, it will say why when it runs the call.
+    PyTorch says what the results are like. If it objects, return None: PyTorch will say why when it
+    runs the call.
     """
 
     def thaw(value: Any) -> Any:
@@ -89,7 +90,7 @@ def prepared(operator: Any, pure: Any, arguments: Any, examples: Any, _: Any) ->
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """PyTorch logs a stack trace for each call that its fake tensors refuse."""
+    """Silence the stack trace that PyTorch logs for each call that its fake tensors refuse."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     before, logger.disabled = logger.disabled, True
     try:

@@ -1,4 +1,4 @@
-"""Relay's way of writing graphs, and of annotating them for mixed devices."""
+"""This package offers Relay's way of writing graphs, and of annotating them for mixed devices."""
 
 from tvmsched.frontends.relay import operators as _operators
 from tvmsched.frontends.relay.annotation import device_copy

@@ -1,4 +1,4 @@
-"""Device annotations."""
+"""An annotation puts an operator on a device."""
 
 from tvmsched.frontends.relay.annotation import on_device
 

@@ -1,4 +1,4 @@
-"""`build`, and the module that runs what it builds."""
+"""This module holds `build`, and the GraphModule that runs what `build` compiles."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _fallback_device: contextvars.ContextVar[Any] = contextvars.ContextVar("device",
 
 @contextlib.contextmanager
 def build_config(opt_level: int = 2, fallback_device: Any = None) -> Iterator[None]:
-    """Gives `build` its `fallback_device`. Every `opt_level` optimises fully."""
+    """Give `build` its `fallback_device` in a `with` block. Every `opt_level` optimises fully."""
     token = _fallback_device.set(fallback_device)
     try:
         yield
@@ -60,7 +60,7 @@ def build(
 ) -> GraphModule:
     """Compile a function, annotated or not, for this machine. `params` become constants.
 
-    `target` is one, or maps each device to its own. Operators with no annotation go to
+    `target` is one target, or maps each device to its own. Operators with no annotation go to
     `fallback_device`: by default the CPU if the targets have it, or else the first of them.
     """
     function = as_function(func)
@@ -74,7 +74,10 @@ def build(
         raise DeviceError('the targets are empty: give one, such as {"cpu": "llvm"}')
 
     def resolve(name: Any) -> str:
-        """A target stands for every device of its kind, and may be of another kind."""
+        """Return the device that takes the work annotated for the device `name`.
+
+        A target stands for every device of its kind, and may be of another kind.
+        """
         device = devices.device(name)
         if device in chosen.values() and device not in chosen:
             return str(device)
@@ -97,9 +100,9 @@ def build(
 
 
 class GraphModule:
-    """Holds a model's inputs and its latest outputs. `model` is the `ts.Model` inside.
+    """A GraphModule holds a model's inputs and latest outputs. `model` is the `ts.Model` inside.
 
-    What `build` returns is one. It also unpacks as `graph, lib, params`, and `lib["default"]()`
+    `build` returns one. A GraphModule also unpacks as `graph, lib, params`, and `lib["default"]()`
     makes another over the same model, so that programs for either old interface work.
     """
 
@@ -151,7 +154,7 @@ class GraphModule:
         self._outputs = self.model(**self._inputs)
 
     def get_output(self, index: int, out: arrays.Array | None = None) -> arrays.Array:
-        """A copy on the CPU, or in `out`. Nested tuples are flattened."""
+        """Return a copy of an output on the CPU, or in `out`. Nested tuples are flattened."""
         if self._outputs is None:
             raise InputError("there are no outputs yet: call run() first")
         if index not in range(len(self._outputs)):
@@ -170,5 +173,5 @@ class GraphModule:
 
 
 def create(graph: str, lib: GraphModule, ctx: Any = None) -> GraphModule:
-    """From the parts that `build` unpacks to. The devices were settled then."""
+    """Make a GraphModule from the parts that `build` unpacks to. `build` settled the devices."""
     return GraphModule(lib)

@@ -1,4 +1,4 @@
-"""The passes, under Relay's name for them."""
+"""This module offers the passes, under Relay's name for them."""
 
 from tvmsched.frontends.relay.analysis import alpha_equal, free_vars
 from tvmsched.frontends.relay.annotation import rewrite_annotated_ops

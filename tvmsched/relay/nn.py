@@ -1,4 +1,4 @@
-"""The layers of neural networks."""
+"""These functions build the layers of neural networks."""
 
 from tvmsched.frontends.relay import operators as _operators
 

@@ -1,4 +1,4 @@
-"""What `options=` takes."""
+"""This module holds the values that `options=` takes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _GENETIC = """
 
 
 class Options(Result):
-    """A preset's name, or what a result's `serialize` gave. A preset is the default schedule."""
+    """Options hold a preset's name, or the text from a result's `serialize`.
+
+    Every preset means the default schedule.
+    """
 
     def __init__(self, text: str = "naive") -> None:
         is_log = isinstance(text, str) and text.lstrip()[:1] in ("", "{")
@@ -39,7 +42,7 @@ class Options(Result):
 
 
 class TunerConfig:
-    """Gathers the arguments of `autotune`, as in `TunerConfig().generations(5).pop_size(10)`."""
+    """This gathers `autotune`'s arguments, as in `TunerConfig().generations(5).pop_size(10)`."""
 
     def __init__(self) -> None:
         self._given: dict[str, Any] = {}
@@ -67,10 +70,10 @@ def budget(seconds: float, trials: int | None, others: Mapping[str, Any]) -> ses
 
 @dataclass(frozen=True)
 class Factory:
-    """Has an operator tuned on its first call with each set of sizes."""
+    """A Factory has an operator tuned on its first call with each set of sizes."""
 
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Those of `autotune`."""
+    """These arguments are passed to `autotune`."""
     start: Any = None
 
 
@@ -79,7 +82,7 @@ def make_naive_options_factory() -> Options:
 
 
 def make_load_from_cache_options_factory(cache_filename: Any) -> Result:
-    """Use a log, with no search."""
+    """Return options that use a log, with no search."""
     return Result(tuning.read(as_path(cache_filename)))
 
 
@@ -90,7 +93,7 @@ def make_autotuned_options_factory(
     load_from_cache: bool = False,
     store_to_cache: bool = False,
 ) -> Factory:
-    """A log that is stored to also seeds the search."""
+    """Return options that tune on first use. A log that is stored to also seeds the search."""
     given = {"trials": 20} if tuner_config is None else dict(tuner_config._given)
     start = [starting_options]
     if store_to_cache:
@@ -102,7 +105,10 @@ def make_autotuned_options_factory(
 
 
 def settings(options: Any) -> tuning.Settings:
-    """A list is merged, since a def and its gradient are different workloads."""
+    """Return the knobs that `options=` gives.
+
+    A list is merged, since a def and its gradient are different workloads.
+    """
     if isinstance(options, list | tuple):
         return {name: x for each in options for name, x in settings(each).items()}
     if isinstance(options, Factory):

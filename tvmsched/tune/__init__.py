@@ -1,4 +1,4 @@
-"""Searches for faster schedules than the rules give, with an XGBoost cost model."""
+"""The tuner searches for faster schedules than the rules give, with an XGBoost cost model."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def model(
 ) -> Result:
     """Tune a model's kernels for each of `devices`, on arrays or on shapes.
 
-    `cache` is a log, which seeds the search and gets each trial. Give that or the result to
+    `cache` is a log, which seeds the search and gets each trial. Give the log or the result to
     `ts.compile` as `tuning`.
     """
     if not isinstance(compiled, Model):
@@ -39,7 +39,7 @@ def model(
 
 
 def knob(name: str, options: Iterable[Any]) -> Any:
-    """In a template, one of some numbers, strings or tuples: the first, unless it is tuned."""
+    """In a template, return one of some numbers, strings or tuples: the first, unless tuned."""
     options = list(options) if isinstance(options, Iterable) else []
     parts = (part for each in options for part in (each if isinstance(each, tuple) else [each]))
     is_plain = all(isinstance(part, int | float | str) for part in parts)
@@ -60,7 +60,7 @@ def template(
 ) -> Result:
     """Tune the knobs of `function(*args)`, which returns a schedule and a list of its arguments.
 
-    `inputs` has a NumPy array or a number for each of those, if random ones won't do.
+    `inputs` has a NumPy array or a number for each argument in that list, if random ones won't do.
     """
     job = TemplateJob(function, args, inputs)
     job._lowered({})  # its mistakes are best seen in this process
@@ -68,5 +68,5 @@ def template(
 
 
 def build(function: Callable[..., Any], *args: Any, tuning: Any, device: Any = "cpu") -> Module:
-    """`ts.build` of a template, with the knobs that a log or a result has for it."""
+    """Build a template as `ts.build` does, with the knobs that a log or a result has for it."""
     return TemplateJob(function, args).module(settings(tuning), str(device))[0]

@@ -1,4 +1,4 @@
-"""Hands compiled models to the tuner."""
+"""This module hands compiled models to the tuner."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tvmsched.tune.result import Result
 
 
 def inputs_for(specs: Sequence[signature.Input], given: Sequence[Any]) -> list[Any]:
-    """A tuple stands for an array of that shape."""
+    """Return the inputs to tune on. A tuple in `given` stands for an array of that shape."""
     if not given and all(spec.is_fixed for spec in specs):
         given = [spec.shape for spec in specs]
     if len(given) != len(specs):

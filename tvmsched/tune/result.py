@@ -1,4 +1,4 @@
-"""What a tuner found."""
+"""A Result holds what a tuner found."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Result:
     def __init__(self, trials: Sequence[Trial] = (), curve: Sequence[float] = ()) -> None:
         self._winners = tuning.winners(trials)
         self.curve = tuple(curve)
-        """The best time in seconds, at the start and after each trial."""
+        """The curve has the best time in seconds, at the start and after each trial."""
 
     @property
     def settings(self) -> Settings:
-        """The knobs of each workload that beat its default."""
+        """Return the knobs of each workload for which a trial beat the default."""
         return {name: trial.config for name, trial in self._winners.items()}
 
     def __repr__(self) -> str:
@@ -31,7 +31,7 @@ class Result:
         return f"<tvmsched.tune.Result: {len(self._winners)} workloads improved{times}>"
 
     def serialize(self) -> str:
-        """The lines of a log."""
+        """Return the winning trials as the lines of a log."""
         return "".join(trial.line() for trial in self._winners.values())
 
     def plot(self, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""Proposes settings for one workload's knobs, guided by a cost model of the trials so far."""
+"""A Search proposes settings for one workload's knobs, by a cost model of the trials so far."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Search:
 
     @property
     def ratio(self) -> float:
-        """The best time, over the default's."""
+        """Return the best time so far, divided by the default's time."""
         return min((trial.ratio for trial in winners(self._trials).values()), default=1.0)
 
     @property
@@ -53,7 +53,7 @@ class Search:
         return chosen
 
     def _key(self, config: knobs.Config) -> tuple[int, ...]:
-        """Each knob's place among its options; -1 where it is left to the rules."""
+        """Return each knob's place among its options, or -1 where the knob is left to the rules."""
         return tuple(
             options.index(config[name]) if name in config and config[name] in options else -1
             for name, options in self._space.items()

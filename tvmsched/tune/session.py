@@ -1,4 +1,4 @@
-"""Spends a budget of time on a job's workloads, with a worker for each device."""
+"""A session spends a budget of time on a job's workloads, with a worker for each device."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Budget:
 
 
 def log_path(given: Any) -> Path | None:
-    """True stands for a log in the cache folder."""
+    """Return the log that `cache=` names, if any. True stands for a log in the cache folder."""
     if given is True:
         return cache.folder() / "tuning.jsonl"
     return None if given is None or given is False else as_path(given)
@@ -56,7 +56,7 @@ def history(log: Path | None) -> list[Trial]:
 
 
 def winning(log: Path | None) -> Settings:
-    """A log only grows, so it is read again only when its size or its time has changed."""
+    """Return a log's best settings. A log only grows, so is reread if its size or time changes."""
     try:
         status = log and log.stat()
     except OSError:
@@ -136,7 +136,7 @@ class _Session:
             worker.close()
 
     def _next(self, names: Sequence[str], until: float) -> Settings:
-        """Each workload is picked as often as its share of the time."""
+        """Propose the next trial, picking each workload as often as its share of the time."""
         with self._lock:
             settings: Settings = {}
             while not (settings or self._is_stopped) and self._spent() < until:

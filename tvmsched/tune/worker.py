@@ -1,4 +1,4 @@
-"""Runs candidates in another process, so that a crash or a hang costs only one trial."""
+"""A worker runs candidates in another process, so that a crash or a hang costs only one trial."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ _START = "import sys; sys.path[:] = sys.argv[3:]; from tvmsched.tune.worker impo
 
 
 class _Bench:
-    """The worker's side."""
+    """A bench builds, checks and times candidates inside the worker's process."""
 
     def __init__(self, job: Job, device: str) -> None:
         self._job, self._device = job, device
         self._default = job.build({}, device)
 
     def survey(self) -> dict[str, tuple[knobs.Space, float]]:
-        """The knobs of each workload that has some, and its time."""
+        """Return the knobs and the time of each workload that has knobs."""
         (seconds,) = _interleaved([self._default], *_QUICK)
         return {name: (space, seconds[name]) for name, space in self._default.spaces.items()}
 
@@ -94,7 +94,7 @@ def serve() -> None:
 
 
 class Worker:
-    """The tuner's side. It starts a process when it needs one."""
+    """A Worker is the tuner's handle on a worker's process, which it starts when it needs one."""
 
     def __init__(self, job: Job, device: str, environment: Mapping[str, str]) -> None:
         self._job, self.device, self._environment = job, device, environment

@@ -1,8 +1,8 @@
-"""Converts one node.
+"""This module converts one node.
 
-It is first checked by ONNX's own type and shape inference, on the sizes of the call at hand. Small
-constants and shapes are evaluated on the spot. The rest goes to a converter, TVM's unless ours
-replaces it.
+The node is first checked by ONNX's own type and shape inference, on the sizes of the call at hand.
+Small constants and shapes are evaluated on the spot. The rest goes to a converter, TVM's unless
+ours replaces it.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ _EXACT_IN_HALF = (
 _MOST_ELEMENTS = 1 << 40
 
 Result: TypeAlias = relax.Expr | np.ndarray | Prefix
-"""An array holds free sizes."""
+"""A result that is a NumPy array holds symbolic sizes."""
 
 
 def convert(make: Callable[[], Node], origin: Origin) -> tuple[Node, list[Result], list[str]]:
-    """The node as it was last seen, its results, and their dtypes.
+    """Convert a node, and return the node as it was last made, its results, and their dtypes.
 
-    It is tried again whenever that taught something about the free sizes. If it fails without,
-    the operands' sizes are fixed.
+    The node is tried again whenever an attempt taught something about the symbolic dimensions. If
+    an attempt fails and teaches nothing, the operands' sizes are fixed.
     """
     while True:
         learned, node = facts().learned, make()
@@ -57,7 +57,7 @@ def convert(make: Callable[[], Node], origin: Origin) -> tuple[Node, list[Result
 
 
 def fix_sizes(node: Node, why: Exception) -> bool:
-    """Whether any were free."""
+    """Fix the operands' symbolic sizes at their present values, and return whether any existed."""
     learned = facts().learned
     shapes = (shape_of(x) for x in node.inputs if x is not None)
     held = (tuple(x.flat) for x in node.elements if x is not None and x.dtype == object)
@@ -115,7 +115,7 @@ def _compare(node: Node, result: Result, due_dtype: str, due_shape: Any) -> None
 
 
 def _unless_empty(node: Node, result: Result) -> Result:
-    """Free sizes are positive, so an empty axis has a fixed one."""
+    """Replace an empty result by zeros. Symbolic sizes are positive, so an empty axis is fixed."""
     if isinstance(result, Prefix | np.ndarray | ir.GenericConst):
         return result
     shape, dtype = [x if x > 0 else int(x) for x in shape_of(result)], dtype_of(result)
@@ -155,7 +155,7 @@ def _supplied(node: Node, compute: Callable[..., Any]) -> Any:
 
 
 def _bind(node: Node, result: Any) -> list[Result]:
-    """A converter's result as a list, with each expression a variable or a constant."""
+    """Return a converter's result as a list, with each expression a variable or a constant."""
     if isinstance(result, np.ndarray):
         return [result if result.dtype == object else constant(result)]
     if isinstance(result, Prefix):
@@ -169,20 +169,20 @@ def _bind(node: Node, result: Any) -> list[Result]:
     return [result]
 
 
-def type_of(value: relax.Expr, free: Callable[[Any], Any] = sizes.example) -> onnx.TypeProto:
-    shape = [x if sizes.is_fixed(x) else free(x) for x in shape_of(value)]
+def type_of(value: relax.Expr, shown: Callable[[Any], Any] = sizes.example) -> onnx.TypeProto:
+    shape = [x if sizes.is_fixed(x) else shown(x) for x in shape_of(value)]
     return helper.make_tensor_type_proto(support.element_type(dtype_of(value)), shape)
 
 
 def _as_inference_wants(node: Node, array: np.ndarray) -> np.ndarray:
-    """It refuses these two forms, though ONNX's own definitions and cases use them."""
+    """Rewrite two forms of input that ONNX's inference refuses, though ONNX itself uses them."""
     if node.operator == "Range" and array.size == 1:
         return array.reshape(())
     return array.astype(np.int64) if node.operator == "Pad" and array.dtype == np.int32 else array
 
 
 def infer(node: Node, outer: dict[str, onnx.TypeProto] | None = None) -> list[folding.Type]:
-    """`outer` has the types of what its subgraphs read."""
+    """Return ONNX's type for each result. `outer` has the types of what subgraphs read."""
     types, data = dict(outer or {}), {}
     for name, value, elements in zip(node.proto.input, node.inputs, node.elements, strict=True):
         if value is not None:

@@ -1,4 +1,4 @@
-"""Evaluates the arithmetic that exporters compute shapes with, on constants and on free sizes."""
+"""This module evaluates the arithmetic that computes shapes, on constants and symbolic sizes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tvmsched.frontends.onnx.reader import is_small
 from tvmsched.runtime.plan import Shape
 
 Type = tuple[str, Shape | None]
-"""A dtype, and the shape if ONNX can tell it."""
+"""A Type is a dtype with a shape, which is None if ONNX can't tell it."""
 
 FOLDED = frozenset(
     """
@@ -67,7 +67,7 @@ def has_sizes(node: Node) -> bool:
 
 
 def each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
-    """On Python's numbers and on sizes."""
+    """Apply `function` to each element of the arrays, as a Python number or a symbolic size."""
     shaped = np.broadcast_arrays(*(array.astype(object) for array in arrays))
     result = np.empty(shaped[0].shape, object)
     for at in np.ndindex(result.shape):
@@ -128,8 +128,8 @@ def _fold_sizes(
     if name in ("Cast", "CastLike") and dtype in _EXACT_BELOW:
         if arrays[0].dtype != object:
             return [constant(arrays[0].astype(dtype))]
-        limit, free = _EXACT_BELOW[dtype], [x for x in arrays[0].flat if not sizes.is_fixed(x)]
-        if limit is None or all(-limit < x < limit for x in free):
+        limit, symbolic = _EXACT_BELOW[dtype], [x for x in arrays[0].flat if not sizes.is_fixed(x)]
+        if limit is None or all(-limit < x < limit for x in symbolic):
             return [
                 each(
                     lambda x: np.array(x).astype(dtype).item() if sizes.is_fixed(x) else x,
@@ -152,7 +152,10 @@ def has_objects(array: np.ndarray) -> bool:
 
 
 def _is_decided(a: Extent, b: Extent) -> bool:
-    """Other comparisons are left to a kernel, so that one plan serves both outcomes."""
+    """Return whether a comparison of two sizes is folded now.
+
+    Other comparisons are left to a kernel, so that one plan serves both outcomes.
+    """
     is_flag = any(sizes.is_fixed(x) and x <= 0 for x in (a, b))
     return is_flag or sizes.same(a, b) or sizes.at_least(a, b + 1) or sizes.at_least(b, a + 1)
 
@@ -160,7 +163,7 @@ def _is_decided(a: Extent, b: Extent) -> bool:
 def _moved(
     node: Node, values: Mapping[str, np.ndarray], types: Sequence[Type]
 ) -> list[np.ndarray] | None:
-    """Run it on the elements' numbers, and look those up."""
+    """Fold an operator that only moves elements: run it on their positions, and look those up."""
     names = list(filter(None, node.proto.input))
     moved, others = names[_MOVES[node.operator]], list(names)
     del others[_MOVES[node.operator]]

@@ -1,4 +1,4 @@
-"""Expands calls of functions: a model's own, and the bodies that ONNX defines for its operators."""
+"""This module expands calls of functions: a model's own, and ONNX's bodies for its operators."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def opset_of(function: onnx.FunctionProto | onnx.ModelProto, default: int) -> in
 
 
 def scope_of(call: onnx.NodeProto) -> str:
-    """A start for the names of a node's own tensors."""
+    """Return a prefix for the names of the tensors inside a node's body."""
     return f"({max(call.output, key=bool)})"
 
 
@@ -46,7 +46,10 @@ def rename(graph: onnx.GraphProto, renamed: Callable[[str], str]) -> None:
 def instantiate(
     function: onnx.FunctionProto, call: onnx.NodeProto, scope: str
 ) -> list[onnx.NodeProto]:
-    """The body, on the call's tensors and attributes. Its own tensors' names start with `scope`."""
+    """Return a function's body on the call's tensors and attributes.
+
+    The names of the body's own tensors start with `scope`.
+    """
     given = {x.name: x for x in (*function.attribute_proto, *call.attribute)}
     declared = {*function.attribute, *(x.name for x in function.attribute_proto)}
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
@@ -83,7 +86,7 @@ def instantiate(
 
 
 def needed(body: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """Without the nodes that serve only outputs which the call leaves out."""
+    """Return `body` without the nodes that serve only outputs which the call leaves out."""
     wanted, kept = set(filter(None, outputs)), []
     for node in reversed(body):
         if wanted.intersection(node.output):
@@ -95,7 +98,7 @@ def needed(body: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.
 def standard_body(
     call: onnx.NodeProto, opset: int, types: Sequence[onnx.TypeProto]
 ) -> onnx.FunctionProto:
-    """ONNX's definition of an operator, which may depend on the call's attributes and types."""
+    """Return ONNX's body for an operator, which may depend on the call's attributes and types."""
     schema = onnx.defs.get_schema(call.op_type, opset)
     fixed, dependent = support.body_versions(schema)
     versions = sorted((*fixed, *dependent))
@@ -116,7 +119,10 @@ def standard_body(
 
 
 class LocalFunctions:
-    """A node in a function is named after the call, as in `encoder/MatMul_0`."""
+    """This class inlines a model's own functions.
+
+    A node from a function is named after the call, as in `encoder/MatMul_0`.
+    """
 
     def __init__(self, model: onnx.ModelProto, opset: int) -> None:
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
@@ -148,7 +154,7 @@ class LocalFunctions:
     def expanded(
         self, nodes: Sequence[onnx.NodeProto], prefix: str = "", branch: str = ""
     ) -> Iterator[onnx.NodeProto]:
-        """Copies of the nodes, each with a name, and with no calls left."""
+        """Yield copies of the nodes, each with a name, and with no calls of functions left."""
         for number, original in enumerate(nodes):
             name = prefix + str(original.name or f"{branch}{original.op_type}_{number}")
             if key := self._key(original):

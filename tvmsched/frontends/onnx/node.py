@@ -1,4 +1,4 @@
-"""What a converter sees of a node, and the table of converters."""
+"""This module holds a converter's view of a node, and the table of converters."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from tvmsched.runtime.plan import Check
 Types = Sequence[tuple[Sequence[Extent], str]]
 Elements = Sequence[np.ndarray | None]
 Converter = Callable[["Node"], Any]
-"""Returns a Relax expression, a NumPy array or a Prefix, or a list of them."""
+"""A converter returns a Relax expression, a NumPy array or a Prefix, or a list of them."""
 
 CONVERTERS: dict[str, Converter] = {}
-"""For the operators that TVM's converter can't be left to do alone."""
+"""These converters serve the operators that TVM's converter can't be left to do alone."""
 PARAMETERS: dict[str, Sequence[int]] = {"If": [0]}
-"""The inputs whose values must be known before a node can be converted."""
+"""This lists the inputs of each operator whose values must be known before it can be converted."""
 
 _tvm_converters = functools.cache(onnx_frontend._get_convert_map)
 
@@ -47,7 +47,7 @@ def constant(array: np.ndarray) -> relax.Expr:
 
 @dataclass(frozen=True)
 class Prefix:
-    """A result whose length along an axis is computed: the first `count[0]` of `padded`."""
+    """A Prefix is a result of computed length: the first `count[0]` of `padded` along `axis`."""
 
     padded: relax.Expr
     count: relax.Expr
@@ -61,11 +61,11 @@ class Node:
     builder: GraphBuilder
     inputs: list[relax.Expr | None]
     elements: Elements
-    """The values of the inputs that are known. An array of objects holds free sizes."""
+    """These are the inputs' values, where known. An array of objects holds symbolic sizes."""
     fed_by: Sequence[frozenset[str]]
-    """For each input, the model's inputs that it depends on."""
+    """This lists, for each input of the node, the model's inputs that it depends on."""
     import_body: Callable[[onnx.GraphProto, int, Types, Elements], Graph]
-    """This converts a graph that the node holds, given an opset and what its inputs are."""
+    """This converts a graph that the node holds, given the opset and its inputs' types and data."""
     checks: list[tuple[relax.Expr, Check]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -89,7 +89,7 @@ class Node:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def __getitem__(self, position: int) -> Any:
-        """An input, or None if it is left out."""
+        """Return an input, or None if it is left out."""
         self.ignore(position)
         return self.inputs[position] if position < len(self.inputs) else None
 
@@ -97,7 +97,7 @@ class Node:
         return [self[position] for position in range(len(self.inputs))]
 
     def ignore(self, position: int) -> None:
-        """A node is refused if its converter neither reads an input nor says this of it."""
+        """Mark an input as unneeded. A node is refused if an input is neither read nor marked."""
         self.unread.discard(position)
 
     def gives(self, position: int) -> bool:
@@ -116,7 +116,7 @@ class Node:
         return constant(np.array(value, dtype))
 
     def axis(self, axis: int, extra: int = 0) -> int:
-        """Counted from the front, of the first input or of a tensor with `extra` more axes."""
+        """Count `axis` from the front of the first input, as if that had `extra` more axes."""
         axis, rank = operator.index(axis), len(self.shape()) + extra
         self.require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
         return axis % rank
@@ -126,7 +126,7 @@ class Node:
         return value.value.numpy() if isinstance(value, ir.GenericConst) else None
 
     def parameter(self, position: int, name: str = "") -> Any:
-        """A list or number that old opsets give as an attribute and new ones as an input."""
+        """Return a list or number that is an attribute in old opsets, and an input in new ones."""
         if self[position] is None:
             return self.get(name)
         if (value := self.elements[position]) is None:
@@ -134,7 +134,7 @@ class Node:
         return value.tolist()
 
     def number(self, position: int, name: str = "", default: Any = None) -> Any:
-        """A parameter with one element."""
+        """Return the value of a parameter that has one element."""
         if (value := self.parameter(position, name)) is None:
             return default
         values = np.array(value, object).ravel()
@@ -152,7 +152,7 @@ class Node:
         return self.builder.emit(value) if isinstance(value, ir.Call) else value
 
     def te(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A tensor, or a list of them."""
+        """Emit a tensor expression, and return its result or a list of its results."""
         result = self.builder.emit_te(function, *args, **kwargs)
         if isinstance(result.ty, ir.TupleType):
             return [
@@ -163,7 +163,7 @@ class Node:
     def formula(
         self, shape: Sequence[Extent], element: Callable[..., tirx.Expr], *operands: relax.Expr
     ) -> relax.Expr:
-        """`element` is given the operands as tensors, and then the indices."""
+        """Emit a tensor. `element` is given the operands as tensors, and then the indices."""
         name = self.operator.lower()
         return self.te(
             lambda *xs: transform.compute(shape, lambda *at: element(*xs, *at), name), *operands
@@ -181,7 +181,7 @@ class Node:
         return self.emit(relax.op.astype(value, dtype))
 
     def aligned(self, *values: relax.Expr) -> list[relax.Expr]:
-        """The values, such that Relax can see how their free sizes broadcast."""
+        """Return the values, shaped so that Relax can see how their symbolic sizes broadcast."""
         values = tuple(map(self.emit, values))
         whole, results = sizes.broadcast(*map(shape_of, values)), []
         for value in values:
@@ -196,7 +196,7 @@ class Node:
         return results
 
     def by_tvm(self) -> Any:
-        """Convert with TVM's own converter."""
+        """Convert this node with TVM's own converter."""
         attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in self.attributes.items()}
         attributes["tvm_custom"] = {"name": self.proto.name, "num_outputs": len(self.proto.output)}
         convert = _tvm_converters()[self.operator].get_converter(self.opset)

@@ -1,7 +1,7 @@
-"""The operators and attributes that are known to convert correctly. Anything else is refused.
+"""This module lists the operators and attributes that are known to convert correctly.
 
-TVM's importer accepts more, but it skips the attributes that it doesn't know and takes no notice
-of an operator's domain, which gives wrong numbers.
+Anything else is refused. TVM's importer accepts more, but it skips the attributes that it doesn't
+know and takes no notice of an operator's domain, which gives wrong numbers.
 """
 
 from __future__ import annotations
@@ -149,7 +149,7 @@ BY_DEFINITION = frozenset(
     Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU Swish Unpack
     """.split()
 )
-"""Operators that are expanded into the others that ONNX defines them by."""
+"""These operators are expanded into the others that ONNX defines them by."""
 
 DOMAIN = "tvmsched"
 # The last two are in ONNX too, but only in its newest opsets.
@@ -184,7 +184,7 @@ def element_type(dtype: str) -> int:
 
 
 def to_array(tensor: onnx.TensorProto) -> np.ndarray:
-    """A tensor held inside the program."""
+    """Return the values of a tensor that is held inside the program, not as external data."""
     dtype_name(tensor.data_type, f"the tensor {tensor.name!r}")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise UnsupportedError(f"the tensor {tensor.name!r} of an attribute has external data")
@@ -204,7 +204,7 @@ def defined(graph: onnx.GraphProto) -> set[str]:
 
 
 def mentions(node: onnx.NodeProto) -> list[str]:
-    """The names that a node reads, in its subgraphs too."""
+    """Return the names that a node reads, in its subgraphs too."""
     names = list(filter(None, node.input))
     for graph in subgraphs(node):
         own, read = defined(graph), (x for inner in graph.node for x in mentions(inner))
@@ -213,12 +213,12 @@ def mentions(node: onnx.NodeProto) -> list[str]:
 
 
 def body_versions(schema: Any) -> tuple[list[int], list[int]]:
-    """The opsets at which ONNX defines an operator by others: fixed, and made for each call."""
+    """Return the opsets where an operator has a fixed body, and those with one for each call."""
     return schema.function_opset_versions, schema.context_dependent_function_opset_versions
 
 
 def attributes_of(operator: str, opset: int) -> Collection[str] | None:
-    """Those that a converter or ONNX's own definition handles; None if it has neither."""
+    """Return the attributes that a converter or ONNX's definition handles; None without either."""
     if operator in ATTRIBUTES:
         return ATTRIBUTES[operator]
     if operator not in BY_DEFINITION or not onnx.defs.has(operator, opset, ""):
@@ -245,7 +245,7 @@ def is_obsolete(operator: str, opset: int) -> bool:
 
 
 def check(graph: onnx.GraphProto | onnx.FunctionProto, opset: int) -> None:
-    """Refuse all that is unsupported at once."""
+    """Refuse a graph that has anything unsupported, listing all such things in one error."""
     missing: dict[str, list[str]] = defaultdict(list)
     for node in all_nodes(graph):
         if compute := custom.find(node.op_type, node.domain):

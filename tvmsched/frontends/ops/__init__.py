@@ -1,1 +1,1 @@
-"""Defines the table of operators that Relay, PyTorch, eager tensors and the builder share."""
+"""Relay, PyTorch, eager tensors and the builder share this table of operators."""

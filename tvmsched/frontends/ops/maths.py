@@ -1,4 +1,4 @@
-"""Element-wise operators, which broadcast as NumPy's do, and reductions."""
+"""This module defines reductions, and element-wise operators that broadcast as NumPy's do."""
 
 from __future__ import annotations
 
@@ -49,14 +49,14 @@ def trunc(g: Writer, data: Tensor) -> Tensor:
 
 @operator("round")
 def round(g: Writer, data: Tensor) -> Tensor:
-    """Halves go away from zero."""
+    """Round to the nearest whole number, with halves going away from zero."""
     whole = trunc(g, data)
     is_up = g.GreaterOrEqual(g.Abs(g.Sub(data, whole)), 0.5)
     return g.Where(is_up, g.Add(whole, g.Sign(data)), whole)
 
 
 def _remainder(g: Writer, lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
-    """C's, and where Python's differs from it."""
+    """Return C's remainder, and a mask of the elements for which Python's differs from it."""
     rest = g.Mod(lhs, rhs, fmod=1)
     return rest, g.And(g.Not(g.Equal(rest, 0)), g.Xor(g.Less(rest, 0), g.Less(rhs, 0)))
 
@@ -113,7 +113,7 @@ def _variance(g: Writer, data: Tensor, axes: list[int], keepdims: bool) -> Tenso
 
 
 def _position(name: str, onnx: str) -> None:
-    """An int32 index into the reduced axes, flattened."""
+    """Define an operator that gives an int32 index into the reduced axes, flattened."""
 
     def how(g: Writer, data: Tensor, axes: list[int], keepdims: bool) -> Tensor:
         others = [i for i in range(data.rank) if i not in axes]

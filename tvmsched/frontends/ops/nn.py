@@ -1,4 +1,4 @@
-"""The layers of neural networks, for inference. A layout is a word such as "NHWC"."""
+"""This module defines neural networks' layers for inference. A layout is a word such as "NHWC"."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ operator("nn.leaky_relu")(lambda g, data, alpha=0.01: g.LeakyRelu(data, alpha=fl
 
 
 def _along(g: Writer, vector: Tensor, data: Tensor, axis: int) -> Tensor:
-    """One number for each position on an axis of `data`, shaped to broadcast against it."""
+    """Shape a vector with a number for each position on `axis` to broadcast against `data`."""
     at = data.axis(axis)
     _require(g, vector, [data.shape[at]], data)
     return shaped(g, vector, [data.shape[at], *[1] * (data.rank - at - 1)])
 
 
 def _require(g: Writer, weight: Tensor, shape: list[Any], data: Tensor) -> None:
-    """`shape` has None where any size will do."""
+    """Check a weight against `shape`, where None allows any size. An unshaped weight takes it."""
     g.declare(weight, shape, data.dtype)
     pairs = zip(shape, weight.shape, strict=False)
     if weight.rank != len(shape) or any(due not in (None, size) for due, size in pairs):
@@ -41,7 +41,7 @@ operator("nn.bias_add", 2)(lambda g, data, bias, axis=1: g.Add(data, _along(g, b
 operator("nn.prelu", 2)(lambda g, data, alpha, axis=1: g.PRelu(data, _along(g, alpha, data, axis)))
 
 
-def _product(g: Writer, a: Tensor, b: Tensor, transposed: tuple[bool, bool], dtype: Any) -> Tensor:
+def _matmul(g: Writer, a: Tensor, b: Tensor, transposed: tuple[bool, bool], dtype: Any) -> Tensor:
     operands = []
     for x, turned in zip((a, b), transposed, strict=True):
         order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
@@ -53,16 +53,16 @@ def _product(g: Writer, a: Tensor, b: Tensor, transposed: tuple[bool, bool], dty
 def dense(
     g: Writer, data: Tensor, weight: Tensor, units: int | None = None, out_dtype: Any = None
 ) -> Tensor:
-    """`data @ weight.T`."""
+    """Compute `data @ weight.T`."""
     _require(g, weight, [units, data.shape[data.axis(-1)]], data)
-    return _product(g, data, weight, (False, True), out_dtype)
+    return _matmul(g, data, weight, (False, True), out_dtype)
 
 
 @operator("nn.matmul", 2)
 def matmul(
     g: Writer, a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Tensor:
-    return _product(g, a, b, (transpose_a, transpose_b), None)
+    return _matmul(g, a, b, (transpose_a, transpose_b), None)
 
 
 @operator("nn.batch_matmul", 2)
@@ -74,7 +74,7 @@ def batch_matmul(
     transpose_a: bool = False,
     transpose_b: bool = True,
 ) -> Tensor:
-    return _product(g, a, b, (transpose_a, transpose_b), out_dtype)
+    return _matmul(g, a, b, (transpose_a, transpose_b), out_dtype)
 
 
 def _relaid(g: Writer, x: Tensor, old: str, new: str) -> Tensor:
@@ -84,7 +84,10 @@ def _relaid(g: Writer, x: Tensor, old: str, new: str) -> Tensor:
 
 
 def _window(rank: int, strides: Any, padding: Any, dilation: Any) -> dict[str, list[int]]:
-    """Padding is one number, one for each axis, or all those before and then all those after."""
+    """Return ONNX's attributes for a sliding window.
+
+    `padding` is one number, one for each axis, or all those before and then all those after.
+    """
     pads = listed(padding, rank)
     window = {"strides": listed(strides, rank), "dilations": listed(dilation, rank)}
     return window | {"pads": pads * 2 if len(pads) == rank else pads}
@@ -177,7 +180,7 @@ operator("nn.global_max_pool2d")(
 
 @operator("nn.adaptive_avg_pool2d")
 def adaptive_avg_pool2d(g: Writer, data: Tensor, output_size: Any, layout: str = "NCHW") -> Tensor:
-    """The output's sizes must divide the input's."""
+    """Average each image down to `output_size`, whose sizes must divide the input's."""
 
     def layer(x: Tensor) -> Tensor:
         pairs = list(zip(x.shape[2:], listed(output_size, 2), strict=True))
@@ -220,7 +223,7 @@ def upsampling(
 def pad(
     g: Writer, data: Tensor, pad_width: Any, pad_value: float = 0, pad_mode: str = "constant"
 ) -> Tensor:
-    """`pad_width` has a pair for each axis. The mode is constant, edge or reflect."""
+    """Pad each axis by its pair in `pad_width`. The mode is constant, edge or reflect."""
     before, after = zip(*pad_width, strict=True)
     return g.Pad(data, ints(before + after), pad_value, mode=pad_mode)
 
@@ -228,7 +231,7 @@ def pad(
 def _affine(
     g: Writer, data: Tensor, axis: int, given: tuple[Tensor, ...], scale: bool, center: bool
 ) -> list[Tensor]:
-    """Gamma, beta and any more such vectors, with those that are turned off made neutral."""
+    """Check and return gamma, beta and any more vectors, making neutral those turned off."""
     size = data.shape[data.axis(axis)]
     for each in given:
         _require(g, each, [size], data)
@@ -259,7 +262,7 @@ def batch_norm(
     center: bool = True,
     scale: bool = True,
 ) -> list[Tensor]:
-    """The result, and then the mean and the variance as they were given."""
+    """Return the normalised data, and then the mean and the variance as they were given."""
     vectors = _affine(g, data, axis, (gamma, beta, moving_mean, moving_var), scale, center)
 
     def layer(x: Tensor) -> Tensor:
@@ -279,7 +282,7 @@ def layer_norm(
     center: bool = True,
     scale: bool = True,
 ) -> Tensor:
-    """Over that one axis."""
+    """Normalise over `axis` alone."""
     vectors = _affine(g, data, axis, (gamma, beta), scale, center)
     return _with_axis_at(
         g, data, axis, -1, lambda x: g.LayerNormalization(x, *vectors, epsilon=float(epsilon))

@@ -1,7 +1,7 @@
-"""The table of operators, and what their definitions are written with.
+"""This module holds the table of operators, and the helpers that their definitions use.
 
-Each is defined in ONNX's operators. So it shares their checks and their lowering to Relax, and a
-saved model needs no second encoding.
+Each operator is defined in ONNX's operators. So it shares their checks and their lowering to Relax,
+and a saved model needs no second encoding.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from tvmsched.frontends.ops.writer import Tensor as Tensor
 from tvmsched.frontends.ops.writer import Writer as Writer
 
 Definition = Callable[..., Any]
-"""From a Writer, the operands and the attributes to a Tensor, or a list of them."""
+"""A definition takes a Writer, the operands and the attributes, and returns a Tensor or a list."""
 
 OPERATORS: dict[str, Definition] = {}
 OPERAND_COUNTS: dict[str, int] = {}
@@ -42,13 +42,16 @@ def gradient(
     heads: Sequence[Tensor],
     position: int,
 ) -> Tensor:
-    """By one operand, given a gradient for each result. It is derived as index notation's are."""
+    """Write the gradient of `forward` by one operand, given in `heads` a gradient for each result.
+
+    The gradient is derived from the tensor expression, as those of index notation are.
+    """
     body = g.body(forward, operands)
     return g.Gradient(*operands, *heads, body=body, count=len(operands), position=position)
 
 
 def listed(value: Any, count: int | None = None) -> list[Any]:
-    """A number or several as a list; of `count`, if one is to stand for all."""
+    """Return one value or several as a list, repeating a lone value `count` times if given."""
     values = list(value) if isinstance(value, tuple | list) else [value]
     return values * count if count and len(values) == 1 else values
 

@@ -1,4 +1,4 @@
-"""Operators that make, reshape, cut and join tensors."""
+"""This module defines the operators that make, reshape, cut and join tensors."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def shaped(g: Writer, data: Tensor, shape: Any) -> Tensor:
 
 @operator("reshape")
 def reshape(g: Writer, data: Tensor, newshape: Any) -> Tensor:
-    """0 keeps an axis, -1 is what is left, -2 keeps the rest, -3 joins two, -4 splits one."""
+    """Reshape `data` to `newshape`, which may hold special codes.
+
+    0 keeps an axis, -1 is what is left, -2 keeps the rest, -3 joins two axes, and -4 splits one.
+    """
     old, codes, sizes = iter(data.shape), iter(listed(newshape)), list[int]()
     try:
         for code in codes:
@@ -95,7 +98,7 @@ def split(g: Writer, data: Tensor, indices_or_sections: Any, axis: int = 0) -> l
 def strided_slice(
     g: Writer, data: Tensor, begin: Any, end: Any, strides: Any = None, axes: Any = None
 ) -> Tensor:
-    """As in Python, None is an open end. Axes that are left out are kept whole."""
+    """Slice as Python does, with None for an open end. Axes that are left out are kept whole."""
     spans = list(itertools.zip_longest(listed(begin), listed(end), listed(strides)))
     if listed(strides) != [None] and len(listed(strides)) == 1:
         spans = [(first, last, listed(strides)[0]) for first, last, _ in spans]
@@ -116,7 +119,7 @@ def reverse(g: Writer, data: Tensor, axis: int) -> Tensor:
 def take(
     g: Writer, data: Tensor, indices: Tensor, axis: int | None = None, mode: str = "clip"
 ) -> Tensor:
-    """Indices out of range are clipped, wrapped, or with mode "fast" refused."""
+    """Gather elements. Indices out of range are clipped, wrapped, or with mode "fast" refused."""
     if mode not in ("clip", "wrap", "fast") or "int" not in indices.dtype:
         raise ModelError("the indices are integers, and the mode is clip, wrap or fast")
     data = shaped(g, data, math.prod(data.shape)) if axis is None else data

@@ -1,4 +1,4 @@
-"""Writes the table's operators as ONNX. Each node is converted as it goes, for its type."""
+"""The Writer writes the table's operators as ONNX, converting each node at once for its type."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _OPSET = 21
 
 @dataclass(eq=False)
 class Tensor:
-    """A value of the model being written. A variable's shape may still be unknown."""
+    """A Tensor is a value of the model being written. A variable's shape may still be unknown."""
 
     name: str
     dtype: str
@@ -46,14 +46,17 @@ class Tensor:
         return len(self.shape)
 
     def axis(self, axis: int, extra: int = 0) -> int:
-        """Counted from the front, of a tensor with `extra` more."""
+        """Return `axis` counted from the front, as if this tensor had `extra` more axes."""
         if not -self.rank - extra <= axis < self.rank + extra:
             raise ModelError(f"axis {axis} is out of range for rank {self.rank + extra}")
         return axis % (self.rank + extra)
 
 
 class Writer:
-    """`g.Add(a, b)` adds a node. A number among its operands takes the dtype of a tensor there."""
+    """A Writer builds an ONNX model, to which a call such as `g.Add(a, b)` adds a node.
+
+    A number among a node's operands takes the dtype of a tensor among them.
+    """
 
     def __init__(self) -> None:
         self._importer = importer.Importer()
@@ -61,7 +64,7 @@ class Writer:
         self._constants: dict[str, np.ndarray] = {}
         self._taken: set[str] = set()
         self.name = ""
-        """Of the call being written."""
+        """New nodes take this name, which is that of the call being written."""
 
     def fresh(self, hint: str) -> str:
         numbers = itertools.count(1 if hint else len(self._taken))
@@ -78,7 +81,7 @@ class Writer:
     def input(
         self, hint: str, shape: Sequence[int], dtype: str, example: np.ndarray | None = None
     ) -> Tensor:
-        """It needs an `example` if its value decides a shape."""
+        """Return a new input, which needs an `example` if its value decides a shape."""
         self.declare(tensor := Tensor(self.fresh(hint), dtype, None), shape, dtype)
         if example is not None:
             self._importer.reveal(tensor.name, example)
@@ -140,7 +143,7 @@ class Writer:
         return self.constant(operand) if is_array else self.scalar(operand, dtype)
 
     def body(self, function: Callable[..., Sequence[Tensor]], like: Sequence[Tensor]) -> bytes:
-        """`function(g, tensors)` on tensors such as these, as an attribute for a node."""
+        """Serialise `function(g, tensors)`, on tensors typed as `like`, as a node's attribute."""
         inner = Writer()
         inner.name = self.name
         inputs = [inner.input("x", x.shape, x.dtype, self._numbers(x)) for x in like]
@@ -175,7 +178,10 @@ class Writer:
         nodes: Sequence[Origin],
         pins: Sequence[tuple[str, str]] = (),
     ) -> Source:
-        """A size in `inputs` may be left free if nothing that was written depends on it."""
+        """Return the model that has been written, as a Source.
+
+        A dimension in `inputs` may be symbolic if nothing that was written depends on it.
+        """
         model = self._model(inputs, {f"output_{i}": x for i, x in enumerate(outputs)})
         return replace(
             reader.read(model, [cache.folder(), None]),
@@ -188,7 +194,7 @@ class Writer:
 
 @functools.cache
 def _wider(operator: str, dtype: str) -> str | None:
-    """An integer type that gives the same answers, where ONNX has the operator for only some."""
+    """Return an integer type with the same answers, if ONNX lacks the operator for `dtype`."""
     if dtype.startswith("float") or support.domain_of(operator):
         return None
     schema = onnx.defs.get_schema(operator, _OPSET)

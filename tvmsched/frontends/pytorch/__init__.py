@@ -1,1 +1,1 @@
-"""PyTorch's ATen operators, and graphs of them, in the table's operators."""
+"""This package writes PyTorch's ATen operators, and graphs of them, in the table's operators."""

@@ -1,4 +1,4 @@
-"""Writes one call of an ATen operator, and checks it against what PyTorch says that it gives."""
+"""This module writes one call of an ATen operator, and checks it against PyTorch's result types."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def name_of(operator: Any) -> str:
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own definitions of the operators that the table lacks."""
+    """Return PyTorch's own definitions of the operators that the table lacks."""
     more = _decomp.get_decompositions(
         [getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED.split()]
     )
@@ -43,7 +43,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _of_floats(how: Callable[..., Any]) -> Callable[..., Any]:
-    """On bytes, PyTorch's definitions of resizing don't round as its kernels do."""
+    """Limit a definition of resizing to floats: on bytes it rounds unlike PyTorch's kernels."""
     return lambda x, *args, **kwargs: (
         how(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
     )
@@ -55,7 +55,7 @@ def in_order(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
 
 
 def example(size: Any) -> int:
-    """Asking PyTorch for a free size's value would tie the graph to it."""
+    """Return a size's example value. Calling `int` on a symbolic size would tie the graph to it."""
     if (value := size.node.hint if isinstance(size, torch.SymInt) else size) is None:
         raise UnsupportedError("a size depends on computed values")
     return int(value)
@@ -72,7 +72,7 @@ def type_of(value: Any) -> tuple[tuple[int, ...], str]:
 
 
 def masked(tensor: Tensor, like: Any) -> Tensor:
-    """With None for its free sizes, so that no definition can build one in."""
+    """Return `tensor` with None for each symbolic size, so that no definition builds one in."""
     shape: Any = tuple(x if isinstance(x, int) else None for x in getattr(like, "shape", ()))
     return Tensor(tensor.name, tensor.dtype, shape)
 
@@ -92,7 +92,7 @@ def working_type(operator: Any, examples: Sequence[Any], result: Any) -> str:
 def write(
     g: Writer, operator: Any, dtype: str, arguments: Sequence[Any], due: Sequence[Any]
 ) -> list[Tensor]:
-    """`due` has each result's shape, or None for any, and its dtype."""
+    """Write and check a call. `due` has each result's shape, or None for any, and its dtype."""
     if (definition := ATEN.get(name_of(operator))) is None:
         raise UnsupportedError("there is no kernel for it")
     try:

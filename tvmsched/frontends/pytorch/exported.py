@@ -1,4 +1,4 @@
-"""A program from `torch.export` as a Source, which then needs no PyTorch."""
+"""This module turns a program from `torch.export` into a Source, which then needs no PyTorch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _INSTEAD = 'torch.compile(model, backend="tvmsched") can leave that to PyTorch'
 
 
 def to_source(program: Any) -> Source:
-    """It has the weights as they are now. Inputs and outputs are flattened."""
+    """Return a program as a Source, with its present weights, and flat inputs and outputs."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = program.run_decompositions(dict(calls.decompositions()))

@@ -1,4 +1,4 @@
-"""Writes nodes of an FX graph of ATen operators as a model."""
+"""This module writes nodes of an FX graph of ATen operators as a model."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ON_SIZES = {
 
 
 def value_of(node: Any) -> Any:
-    """A tensor with no data, or a free size, like the one that it gives."""
+    """Return a node's result as PyTorch traced it: a tensor with no data, or a symbolic size."""
     return node.meta.get("val")
 
 
@@ -43,13 +43,13 @@ def is_view(node: Node) -> bool:
 
 
 def is_free(node: Node) -> bool:
-    """Whether it touches no data, so that it can be repeated wherever it is needed."""
+    """Return whether a node touches no data, so that it can be repeated wherever it is needed."""
     is_size = isinstance(value_of(node), torch.SymInt | int)
     return node.op == "call_function" and (is_size or is_view(node))
 
 
 def origin(node: Node, paths: Mapping[int, str]) -> Origin:
-    """Its module's path, "@" and its own name. `paths` has some of those, by the modules' ids."""
+    """Name a node by its module's path, "@" and its own name. `paths` maps module ids to paths."""
     key, (path, _) = [("", ("", None)), *(node.meta.get("nn_module_stack") or {}).items()][-1]
     number = key.partition("@")[0]
     path = re.sub(r"\[\W*(\w+)\W*\]", r".\1", re.sub(r"^[LG]\['\w+'\]|\._modules", "", path))
@@ -65,7 +65,7 @@ class Translation:
         self._nodes: list[Origin] = []
 
     def take(self, node: Node, name: str = "") -> None:
-        """As an input."""
+        """Make a node an input of the model."""
         like = value_of(node)
         shape, dtype = calls.type_of(like)
         example = None if isinstance(like, torch.Tensor) else np.array(calls.example(like))
@@ -76,12 +76,12 @@ class Translation:
         self._values[node] = calls.masked(tensor, like)
 
     def hold(self, node: Node, array: np.ndarray) -> None:
-        """As a constant."""
+        """Make a node a constant of the model."""
         calls.type_of(value_of(node))
         self._values[node] = self._g.constant(array)
 
     def measure(self, node: Node, tensor: Node, axis: int) -> None:
-        """As a size of an input."""
+        """Define a node as the size of one axis of an input."""
         self._values[node] = ATEN["sym_size.int"](self._g, "", self._values[tensor], axis)
 
     def write(self, node: Node) -> None:
@@ -110,7 +110,7 @@ class Translation:
 
 
 def refusal(node: Node) -> str | None:
-    """Why it can't be written, if it can't."""
+    """Return the reason why a node can't be written, or None if it can."""
     trial = Translation()
     try:
         for each in node.all_input_nodes:

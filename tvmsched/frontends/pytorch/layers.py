@@ -1,4 +1,4 @@
-"""Products, windows, normalisations and attention."""
+"""This module defines ATen's matmuls, convolutions, pools, normalisations and attention."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _convolution(g: Writer, _: str, x: Tensor, weights: Tensor, bias: Any, *more
 def _pool(
     g: Writer, onnx: str, rank: int, x: Tensor, window: Any, *more: Any, **options: Any
 ) -> Any:
-    """PyTorch lets the batch axis be left out."""
+    """Write a pool, whose input may lack the batch axis, as PyTorch allows."""
     strides, padding, dilation, is_rounded_up = more
     options |= _window(rank, strides or window, padding, dilation)
     options |= {"kernel_shape": listed(window, rank), "ceil_mode": int(is_rounded_up)}
@@ -81,7 +81,7 @@ defines("avg_pool3d")(lambda g, _, *given: _average_pool(3, g, *given))
 
 @defines("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_pool(g: Writer, dtype: str, x: Tensor, counts: Sequence[int]) -> Tensor:
-    """An axis at a time: each window's elements are gathered, and those past its end left out."""
+    """Average an axis at a time: gather each window's elements, and mask those past its end."""
     x, shape = g.cast(x, dtype), x.shape
     for axis, count in enumerate(counts, x.rank - len(counts)):
         cuts = np.arange(count + 1) * shape[axis]
@@ -115,7 +115,7 @@ def _batch_norm_unless_training(*given: Any) -> Any:
 
 
 def _standardised(g: Writer, x: Tensor, count: int, epsilon: float) -> list[Tensor]:
-    """Over the last `count` axes; and the mean, and the reciprocal of the deviation."""
+    """Return `x` standardised over its last `count` axes, its mean, and 1 / its deviation."""
     axes = ints([*range(-count, 0)])
     centred = g.Sub(x, mean := g.ReduceMean(x, axes))
     inverse = g.Reciprocal(g.Sqrt(g.Add(g.ReduceMean(g.Mul(centred, centred), axes), epsilon)))

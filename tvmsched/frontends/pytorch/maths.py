@@ -1,4 +1,4 @@
-"""Element-wise operators and reductions."""
+"""This module defines ATen's element-wise operators and reductions."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _where(g: Writer, dtype: str, condition: Tensor, a: Tensor, b: Tensor) -> Te
 
 
 def _axes(x: Tensor, dims: Any) -> list[int]:
-    """None of them stands for all."""
+    """Return the axes that `dims` names, or all axes if it names none."""
     is_all = dims is None or not listed(dims) or not x.rank
     return list(range(x.rank)) if is_all else list(map(x.axis, listed(dims)))
 
@@ -161,5 +161,5 @@ defines("cumsum")(lambda g, dtype, x, dim, _: g.CumSum(g.cast(x, dtype), np.arra
 
 @defines("topk")
 def _top(g: Writer, _: str, x: Tensor, count: Any, dim: int, largest: bool, *__: Any) -> Any:
-    require(isinstance(count, int), "a free count")
+    require(isinstance(count, int), "a dynamic count")
     return g.TopK(x, ints(count), axis=dim, largest=int(largest), outputs=2)

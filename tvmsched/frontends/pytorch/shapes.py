@@ -1,4 +1,4 @@
-"""Operators that make, view, join and index tensors."""
+"""This module defines ATen's operators that make, view, join and index tensors."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _slice_scatter(g: Writer, _: str, x: Tensor, new: Tensor, dim: int, *span: A
 
 
 def _from_the_front(g: Writer, indices: Tensor, x: Tensor, dim: int) -> Tensor:
-    """ONNX would count a negative one from the end, where these operators refuse it."""
+    """Push negative indices out of range: these operators refuse them, but ONNX would wrap them."""
     indices = g.cast(indices, "int64")
     return g.Where(g.Less(indices, 0), g.Sub(indices, size(g, x, dim)), indices)
 

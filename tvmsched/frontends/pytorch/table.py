@@ -1,8 +1,8 @@
-"""ATen's operators by name, and what their definitions are written with.
+"""This module holds ATen's operators by name, and the helpers that their definitions use.
 
-A definition takes a Writer, the dtype to work in, and the arguments in the order of the schema.
-One that raises leaves its call to PyTorch. A free size is None in a shape, and as an argument an
-int64 Tensor.
+A definition takes a Writer, the dtype to work in, and the arguments in the order of the schema. A
+definition that raises leaves its call to PyTorch. A symbolic size is None in a shape, and an int64
+Tensor as an argument.
 """
 
 from __future__ import annotations

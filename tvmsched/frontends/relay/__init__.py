@@ -1,1 +1,1 @@
-"""Graphs written the way that Relay wrote them. `tvmsched.relay` is the public face."""
+"""This package holds graphs written as Relay wrote them. `tvmsched.relay` is its public face."""

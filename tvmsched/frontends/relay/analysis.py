@@ -1,4 +1,4 @@
-"""Questions about a graph's structure."""
+"""These functions answer questions about a graph's structure."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from tvmsched.frontends.relay.expr import Call, Constant, Expr, Function, TupleG
 
 
 def free_vars(value: Expr) -> list[Var]:
-    """The variables that are used and are not parameters, in order of first use."""
+    """Return the variables that are used and are not parameters, in order of first use."""
     bound = set(value.params) if isinstance(value, Function) else ()
     nodes = expr.post_order(expr.checked(value, "free_vars"))
     return [node for node in nodes if isinstance(node, Var) and node not in bound]
 
 
 def digest(root: Expr) -> bytes:
-    """The same for graphs that differ only in their parameters' names and in what they share."""
+    """Hash a graph, ignoring its parameters' names and whether equal subexpressions are shared."""
     positions = {x: i for i, x in enumerate(root.params)} if isinstance(root, Function) else {}
     digests: dict[Expr, bytes] = {}
     for node in expr.post_order(root):
@@ -41,5 +41,5 @@ def digest(root: Expr) -> bytes:
 
 
 def alpha_equal(lhs: Expr, rhs: Expr) -> bool:
-    """Whether two graphs are the same but for the names of their parameters."""
+    """Return whether two graphs are the same but for the names of their parameters."""
     return digest(expr.checked(lhs, "alpha_equal")) == digest(expr.checked(rhs, "alpha_equal"))

@@ -1,4 +1,4 @@
-"""Says which device computes a value, and turns that into copies."""
+"""An annotation says which device computes a value. This module turns annotations into copies."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ def on_device(data: Any, device: Any) -> Expr:
 
 
 def device_copy(data: Any, src_dev: Any, dst_dev: Any) -> Expr:
-    """Operators joined to it, and not annotated, go to the device on their side."""
+    """Copy `data` between devices.
+
+    Operators that are joined to the copy, and not annotated, go to the device on their side.
+    """
     return Call(
         "device_copy", [data], {"src": devices.device(src_dev), "dst": devices.device(dst_dev)}
     )
 
 
 def _makers(*values: Expr) -> Iterator[Call]:
-    """The calls that make these values, seen through tuples and `on_device`."""
+    """Yield the calls that make these values, looking through tuples and `on_device`."""
     stack = list(values)
     while stack:
         node = stack.pop()
@@ -40,7 +43,7 @@ def _makers(*values: Expr) -> Iterator[Call]:
 
 
 def devices_of(root: Expr) -> dict[Call, Device]:
-    """For the operators whose device an annotation, an earlier rewrite or a copy tells."""
+    """Return the device of each operator for which an annotation, a rewrite or a copy tells one."""
     calls = [node for node in expr.post_order(root) if isinstance(node, Call)]
     annotated: dict[Call, Device] = {}
     for marker in (call for call in calls if call.op == "on_device"):

@@ -36,7 +36,7 @@ def to_source(
     function: Function,
     params: Mapping[Var, np.ndarray] | None = None,
 ) -> Source:
-    """The annotations become pins, and `params` constants."""
+    """Return a function as a Source, with its annotations as pins and `params` as constants."""
     params = params or {}
     for var in set(expr.post_order(function)) - set(function.params):
         if isinstance(var, Var):

@@ -1,4 +1,7 @@
-"""Expressions and their types. A value that is used twice is one object."""
+"""This module holds Relay's expressions and their types, and prints and type-checks them.
+
+A value that is used twice is one object.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 
 E = TypeVar("E", bound="Expr")
 MARKERS = ("on_device", "device_copy")
-"""They compute nothing."""
+"""These operators only say where values lie, and compute nothing."""
 
 
 def dtype_name(dtype: Any) -> str:
@@ -122,7 +125,10 @@ class Var(Expr):
 
 
 class Constant(Expr):
-    """One made from a bare Python number `is_loose`: it takes the dtype of what it meets."""
+    """A Constant holds an array.
+
+    One made from a bare Python number `is_loose`: it takes the dtype of the tensor that it meets.
+    """
 
     def __init__(self, data: Any, *, is_loose: bool = False) -> None:
         values = arrays.to_numpy(data)
@@ -131,7 +137,7 @@ class Constant(Expr):
 
 
 class Op(str):
-    """An operator's name."""
+    """An Op is an operator's name."""
 
     @property
     def name(self) -> str:
@@ -149,11 +155,11 @@ class Call(Expr):
         self.op, self.attrs = Op(op), dict(attrs or {})
         self.args = self.operands = tuple(map(as_expr, args))
         self.device = device
-        """Where `rewrite_annotated_ops` put it. It is no part of the graph's structure."""
+        """`rewrite_annotated_ops` put the call here. This is no part of the graph's structure."""
 
 
 class TupleCall(Call):
-    """A call with several results, which can be indexed and unpacked."""
+    """A TupleCall is a call with several results, which can be indexed and unpacked."""
 
     def __len__(self) -> int:
         if self.op == "on_device":
@@ -201,7 +207,7 @@ class Function(Expr):
 def var(
     name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: Any = "float32"
 ) -> Var:
-    """A parameter. A layer's weights may have no shape, and then take the one that it implies."""
+    """Make a parameter. A layer's weights may have no shape, and take what the layer implies."""
     if isinstance(type_annotation, str):
         type_annotation = TensorType(shape or (), type_annotation)
     elif isinstance(type_annotation, tuple | list) and shape is None:
@@ -214,7 +220,7 @@ def var(
 
 
 def const(value: Any, dtype: Any = None) -> Constant:
-    """Python's numbers become int32 or float32. An array keeps its dtype."""
+    """Make a constant. Python's numbers become int32 or float32, and an array keeps its dtype."""
     if dtype is None and type(value) in (int, float, list, tuple):
         dtype = {"i": "int32", "f": "float32"}.get(arrays.to_numpy(value).dtype.kind)
     if dtype is None:
@@ -240,7 +246,7 @@ def as_expr(value: Any) -> Expr:
 
 
 def post_order(root: Expr) -> Iterator[Expr]:
-    """Each node once, after its operands. It uses no recursion, so a graph may be any depth."""
+    """Yield each node once, after its operands. With no recursion, a graph may be any depth."""
     seen: set[Expr] = set()
     stack = [(root, False)]
     while stack:
@@ -253,7 +259,7 @@ def post_order(root: Expr) -> Iterator[Expr]:
 
 
 def numbered(root: Expr) -> dict[Expr, int]:
-    """The numbers that the text gives the values, and that end the names which pins match."""
+    """Number the values, as in the text and at the ends of the names that pins match."""
     nodes = (x for x in post_order(root) if isinstance(x, Call | Tuple | TupleGetItem))
     return {node: number for number, node in enumerate(nodes)}
 
@@ -297,7 +303,7 @@ def _to_text(root: Expr) -> str:
 
 
 def write(root: Expr, params: Mapping[Var, np.ndarray]) -> tuple[Writer, dict[Expr, Any]]:
-    """Each node's Tensor, or for a tuple their list."""
+    """Write a graph through the table. Return the Writer, and each node's Tensor or Tensors."""
     # The table imports TVM, which `ts.compile` does without when a model is in the cache.
     from tvmsched.frontends.ops import maths, nn, table, transform  # noqa: F401
 
@@ -329,7 +335,7 @@ def write(root: Expr, params: Mapping[Var, np.ndarray]) -> tuple[Writer, dict[Ex
 
 
 def _is_narrow(node: Constant) -> bool:
-    """Whether it is a Python number that, on its own, is an int32 or a float32."""
+    """Return whether a constant is a Python number that, on its own, is an int32 or a float32."""
     return node.is_loose and (node.data.dtype.kind == "f" or abs(node.data.item()) < 1 << 31)
 
 

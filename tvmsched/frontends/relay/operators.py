@@ -16,7 +16,7 @@ from tvmsched.frontends.relay.expr import Call, TupleCall, dtype_name
 
 
 def _plain(value: Any) -> Any:
-    """Attributes that mean the same compare equal, and can't be changed afterwards."""
+    """Freeze an attribute, in a form in which values that mean the same compare equal."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str):

@@ -1,1 +1,1 @@
-"""Operators in index notation, as in Tensor Comprehensions."""
+"""This package reads operators written in index notation, as in Tensor Comprehensions."""

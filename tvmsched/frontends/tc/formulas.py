@@ -1,6 +1,7 @@
-"""Translates the expressions of one statement.
+"""This module translates the expressions of one statement.
 
-It is done twice: first to see the subscripts, and then, with the ranges known, to make them safe.
+Each is translated twice: first to collect its subscripts, and then, with the ranges known, to make
+the subscripts safe.
 """
 
 from __future__ import annotations
@@ -26,11 +27,11 @@ _MOST_TERMS, _MOST_DEPTH = 5000, 120
 
 @dataclass
 class Scope:
-    """What the statements of a def share."""
+    """A Scope holds what the statements of a def share."""
 
     definition: Definition
     numbers: dict[str, Value] = field(default_factory=dict)
-    """Sizes, and the scalars that ranges depend on."""
+    """These are the sizes, and the scalars that ranges depend on."""
     tensors: dict[str, te.Tensor] = field(default_factory=dict)
     checks: list[tuple[te.Tensor, Check]] = field(default_factory=list)
 
@@ -132,7 +133,10 @@ class Formulas:
         return values.arithmetic(sign, a, b)
 
     def _divided(self, a: Expr, sign: Node, b: Expr) -> Expr:
-        """Toward zero, as in C. The CPU would stop the process on 0, and on the least over -1."""
+        """Divide integers, or take the remainder, rounding toward zero as C does.
+
+        The CPU would stop the process on a divisor of 0, and on the least integer divided by -1.
+        """
         divide, by = tirx.truncdiv if sign == "/" else tirx.truncmod, expr.constant(b)
         if by == 0:
             raise self._misfit(sign, "it divides an integer by zero")
@@ -201,7 +205,7 @@ class Formulas:
         return Value(self._scope.tensors[name](*at))
 
     def _padded(self, pad: Node, given: Sequence[Node]) -> Value:
-        """The padding is a tensor of its own, which keeps tests out of a product's inner loop."""
+        """Read from a padded tensor of its own, so that a contraction's inner loop has no test."""
         if len(given) != 1 or given[0].data != "call":
             raise self._mistake(pad, "pad takes an element of a tensor, as in pad(A(i - 1))")
         name, arguments = given[0].children
@@ -219,7 +223,7 @@ class Formulas:
         return Value(transform.pad(tensor, margins, tirx.const(0, str(tensor.dtype)))(*at))
 
     def _check(self, node: Node, value: Expr, most: int, fault: str) -> None:
-        """Refuse a call in which it is ever outside `0..most`."""
+        """Add a check that refuses a call in which `value` is ever outside `0..most`."""
         if self._ranges is None:
             return
         value = expr.under(self._conditions, value)
@@ -239,7 +243,7 @@ def _negated(condition: Expr) -> Expr:
 
 
 def tabulated(value: Expr, ranges: Mapping[Var, range], name: str = "table") -> te.Tensor:
-    """With each axis counted from the start of its range."""
+    """Return a tensor of `value` over `ranges`, each axis counted from its range's start."""
 
     def element(*at: Expr) -> Expr:
         pairs = zip(ranges.items(), at, strict=True)

@@ -1,4 +1,4 @@
-"""Turns a def, for given sizes, into tensor expressions."""
+"""This module turns a def into tensor expressions, for given sizes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _MOST_ELEMENTS, _MOST_STEPS = 1 << 40, 1 << 50
 
 
 def steering(definition: Definition) -> list[str]:
-    """The integer scalars that subscripts or ranges use. Each value of one is compiled anew."""
+    """Return the integer scalars that subscripts or ranges use. Each value is compiled anew."""
     declared = (*definition.inputs, *definition.outputs)
     tensors = {x.name for x in declared} | {x.target for x in definition.statements}
     nodes = [size for x in declared for size in x.shape or ()]
@@ -45,7 +45,7 @@ def steering(definition: Definition) -> list[str]:
 
 
 def check(definition: Definition) -> None:
-    """Find what is wrong whatever the sizes, by trying some."""
+    """Raise any mistake that a def has whatever its sizes, by lowering it for trial sizes."""
     steers = dict.fromkeys(steering(definition), 1)
     sizes = names_in(*(size for x in definition.inputs for size in x.shape or ()))
     scope = Scope(definition, {x: values.weak(steers.get(x, 4)) for x in sizes})
@@ -59,7 +59,7 @@ def check(definition: Definition) -> None:
 
 
 def lower(definition: Definition, inputs: Sequence[te.Tensor], steers: Mapping[str, int]) -> Scope:
-    """The scope that is returned has the outputs among its tensors."""
+    """Lower a def's statements, and return the scope, whose tensors include the outputs."""
     scope = Scope(definition, {name: values.weak(value) for name, value in steers.items()})
     pairs = list(zip(definition.inputs, inputs, strict=True))
     scope.tensors |= {str(each.name): tensor for each, tensor in pairs}
@@ -112,7 +112,7 @@ class _Statement:
             self._left.append(var)
 
     def _extents(self) -> Sequence[int | None]:
-        """Those of the target, where they are known already."""
+        """Return the extents of the statement's target, with None for each not yet known."""
         name, count = self._statement.target, len(self._left)
         if self._old is not None:
             known: Sequence[int | None] = transform.shape_of(self._old)
@@ -197,7 +197,7 @@ class _Statement:
     def _placed(
         self, part: te.Tensor, spans: Sequence[range], shape: Sequence[int], is_fresh: bool
     ) -> te.Tensor:
-        """Outside its ranges, the target is as it was, or else zero."""
+        """Place `part` at `spans` in the target, which elsewhere is as it was, or else zero."""
         if is_fresh and list(spans) == list(map(range, shape)):
             return part
         kind = self._statement.operator.partition("=")[0]

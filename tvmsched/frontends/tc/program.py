@@ -1,4 +1,4 @@
-"""A def, or its gradient, as a Source that compiles like any model's."""
+"""This module makes a def, or its gradient, into a Source that compiles like any model's."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ class Program:
     name: str
     steers: Mapping[str, int]
     heads: Sequence[tuple[int, str]] = ()
-    """For a gradient: the outputs whose own gradients follow the inputs, and their types."""
+    """A gradient's last inputs are the gradients of these outputs, each a position and a dtype."""
     wanted: Sequence[int] = ()
-    """The inputs to give it for."""
+    """A gradient is taken by the inputs at these positions."""
 
     @property
     def definition(self) -> syntax.Definition:

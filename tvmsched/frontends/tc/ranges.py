@@ -1,4 +1,4 @@
-"""Infers the ranges of a statement's indices from its subscripts, and bounds other expressions."""
+"""This module infers the ranges of a statement's indices, and bounds other expressions."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Subscript:
     index: Expr
     extent: int
     is_guarded: bool = False
-    """By a test on one of its own indices, so it may be meant to pass the end."""
+    """A guarded subscript is under a test of one of its indices, so may mean to pass the end."""
 
 
 class Bounds:
@@ -25,7 +25,7 @@ class Bounds:
         self._analyzer = expr.analyzer(spans)
 
     def of(self, index: Expr, conditions: Sequence[Expr] = ()) -> tuple[int, int]:
-        """Its least and its greatest value, or wider, where the conditions hold."""
+        """Return bounds, perhaps loose, on the values of `index` where the conditions hold."""
         known = [
             gap
             for condition in conditions
@@ -46,7 +46,11 @@ class Bounds:
 
 
 def infer(subscripts: Sequence[Subscript], given: Mapping[Var, range]) -> dict[Var, range]:
-    """In each round, a subscript with one unknown index gives it the most that stays in bounds."""
+    """Return the ranges of the indices, found in rounds.
+
+    In each round, a subscript with one unknown index gives that index the largest range that stays
+    in bounds.
+    """
     ranges = dict(given)
     while True:
         found = _round([x for x in subscripts if not x.is_guarded], ranges)

@@ -1,4 +1,4 @@
-"""Parses the language, and points at mistakes in it."""
+"""This module parses index notation, and points at mistakes in the source."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ TYPES = {
 _MOST_CHARACTERS, _MOST_DEPTH, _MOST_STATEMENTS, MOST_AXES = 100_000, 100, 500, 16
 
 Node = Any
-"""One of Lark's trees or tokens."""
+"""A Node is one of Lark's trees or tokens."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Declaration:
     name: Token
     dtype: str | None
     shape: Sequence[Node] | None
-    """A scalar's is empty."""
+    """The shape is empty for a scalar."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Definition:
         return ModelError(_pointing(self.source, _position(at), what))
 
     def misfit(self, at: Node, what: str) -> NodeError:
-        """A mistake that other sizes might not have."""
+        """Return the error for a mistake that the def might not have with other sizes."""
         return NodeError(_pointing(self.source, _position(at), what))
 
     def where(self, at: Node) -> str:
@@ -176,7 +176,7 @@ def _definition(source: str, tree: Node) -> Definition:
 
 
 def names_in(*nodes: Node) -> list[Token]:
-    """Those that stand alone, and so are no tensor's or function's."""
+    """Return the names in `nodes` that have no arguments, and so name no tensor or function."""
     trees = (tree for node in nodes if isinstance(node, Tree) for tree in node.iter_subtrees())
     found: list[Any] = [tree.children[0] for tree in trees if tree.data == "name"]
     return sorted(found, key=_position)

@@ -1,4 +1,4 @@
-"""Typed arithmetic, and the functions of the language."""
+"""This module has the typed arithmetic and the built-in functions of index notation."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from topi_ext.math import expm1, from_c, isnan, shared
 class Value:
     expr: Expr
     is_weak: bool = False
-    """Literals, sizes and indices have 64 bits, but take the type of the data that they meet."""
+    """Literals, sizes and indices are weak: they have 64 bits, but adopt the type of other data."""
 
     @property
     def dtype(self) -> str:
@@ -33,7 +33,7 @@ class Value:
 
     @property
     def natural_type(self) -> str:
-        """What it is stored as."""
+        """Return the dtype that this value is stored as."""
         if not self.is_weak:
             return self.dtype
         is_wide = abs(expr.constant(self.expr) or 0) >= 1 << 31
@@ -63,7 +63,7 @@ CONSTANTS = {
 
 
 def alike(*values: Value, as_floats: bool = False) -> list[Value]:
-    """In their common type, which is never bool. An integer takes the type of any float."""
+    """Cast values to their common type, which is never bool. An integer takes any float's type."""
     strong = [x for x in values if not x.is_weak]
     if as_floats or any(x.is_float for x in values):
         floats = [x.dtype for x in strong if x.is_float]
@@ -91,7 +91,10 @@ _ARITHMETIC: dict[str, tuple[Any, Callable[[Any, Any], Any]]] = {
 
 
 def arithmetic(sign: str, a: Value, b: Value) -> Value:
-    """Not the division of integers. TVM's own operators would fold `x * 0` to 0."""
+    """Apply an arithmetic operator, other than the division of integers.
+
+    The node is built directly, since TVM's own operators would fold `x * 0` to 0.
+    """
     a, b = alike(a, b)
     if sign == "%":
         return Value(tirx.fmod(a.expr, b.expr), a.is_weak)
@@ -103,7 +106,7 @@ def arithmetic(sign: str, a: Value, b: Value) -> Value:
 
 
 def _ignoring_nan(pick: Any) -> Callable[[Expr, Expr], Expr]:
-    """C's `fmax` or `fmin`."""
+    """Return C's `fmax` or `fmin`, given the comparison that picks the result."""
 
     def choose(a: Expr, b: Expr) -> Expr:
         for x, bound in ((a, b), (b, a)):
@@ -125,7 +128,7 @@ def _like(x: Expr, number: float) -> Expr:
 
 
 def _round(x: Expr) -> Expr:
-    """Halves go away from zero."""
+    """Round to the nearest whole number, with halves going away from zero."""
     whole = tirx.trunc(x)
     step = Select(x < _like(x, 0), _like(x, -1), _like(x, 1))
     return Select(tirx.abs(tirx.Sub(x, whole)) >= _like(x, 0.5), tirx.Add(whole, step), whole)
@@ -170,7 +173,10 @@ NAMES = (*_FUNCTIONS, *_OF_ANY_TYPE)
 
 
 def function(name: str) -> tuple[int, Callable[[Sequence[Value]], Value]] | None:
-    """How many arguments it takes, and how to call it. C's `expf` and the like are the same."""
+    """Return how many arguments a built-in function takes, and a way to call it; or else None.
+
+    C's names for floats, such as `expf`, stand for the same functions.
+    """
     name = name if name in NAMES else name.removesuffix("f")
     if name not in NAMES:
         return None

@@ -1,4 +1,4 @@
-"""Relay's name for where the compile engine lives."""
+"""The compile engine lives in this package, as it did in Relay."""
 
 from tvmsched.relay.backend import compile_engine
 

@@ -1,11 +1,11 @@
-"""The converters, a file for each family of operators."""
+"""This package holds the converters, with a file for each family of operators."""
 
 from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register themselves)
     bodies,
+    contractions,
     elementwise,
     indexing,
     normalisation,
-    products,
     quantisation,
     random,
     recurrent,

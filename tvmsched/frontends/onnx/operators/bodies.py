@@ -1,4 +1,4 @@
-"""Our own two operators. Each holds a graph, which it takes as a tensor expression."""
+"""Gradient and Fold are our own operators. Each holds a graph, used as a tensor expression."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _body(
 
 @converts("Gradient")
 def _gradient(node: Node) -> relax.Expr:
-    """By one of the body's inputs, given those and then the gradients of its outputs."""
+    """Differentiate the body by one input, given the inputs and then the outputs' gradients."""
     count, position = node.get("count"), node.get("position")
     types = [(node.shape(i), node.dtype(i)) for i in range(count)]
     forward = _body(node, types, node.elements[:count])
@@ -54,7 +54,7 @@ def _gradient(node: Node) -> relax.Expr:
 
 @converts("Fold")
 def _fold(node: Node) -> relax.Expr:
-    """Along the last axis of its inputs. The body takes the totals so far, and then an element."""
+    """Fold along the inputs' last axis. The body takes the totals so far, and then an element."""
     dtypes = [node.dtype(i) for i in range(len(node.inputs))] * 2
     step = _body(node, [((), dtype) for dtype in dtypes], [None] * len(dtypes))
 

@@ -1,4 +1,4 @@
-"""Element-wise operators that TVM converts wrongly, slowly or for float32 alone."""
+"""TVM converts these element-wise operators wrongly, slowly or for float32 alone."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _VARIADIC = {"Sum": op.add, "Mean": op.add, "Max": op.maximum, "Min": op.minimum
 
 
 def _formula(node: Node, function: Callable[..., Expr], *numbers: float) -> relax.Expr:
-    """`function` of each element and of `numbers`, given the input's type."""
+    """Apply `function` to each element of the input and to `numbers`, in the input's type."""
     constants = [tirx.const(number, node.dtype()) for number in numbers]
     return node.te(elementwise, lambda x: function(x, *constants), node[0])
 
@@ -70,7 +70,7 @@ def _pow(node: Node) -> relax.Expr:
 
 
 def _integer_power(node: Node) -> relax.Expr:
-    """By squaring, since int64 results can pass what a float64 holds exactly."""
+    """Raise to a power by squaring, since int64 results can pass what a float64 holds exactly."""
     one, zero = node.scalar(1), node.scalar(0)
     exponent = node.cast(node[1], "int64")
     # Only 0, 1 and -1 can take more than 63 without overflow, and for them parity is all.
@@ -107,7 +107,7 @@ def _divide(node: Node) -> relax.Expr:
 
 
 def _floored_remainder(node: Node) -> relax.Expr:
-    """Python's `%`. TVM computes `a - floor(a / b) * b`, which is inexact and fails at infinity."""
+    """Compute Python's `%`. TVM's `a - floor(a / b) * b` is inexact, and fails at infinity."""
     b, zero = node[1], node.scalar(0)
     rest = node.emit(op.mod(node[0], b))
     differs = op.logical_xor(op.less(rest, zero), op.less(b, zero))

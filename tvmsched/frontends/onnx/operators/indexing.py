@@ -1,4 +1,7 @@
-"""Gather and scatter. An index out of range fails the call, and is clamped until then."""
+"""This module converts gathers and scatters.
+
+An index out of range fails the call, and is clamped until then.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ _REDUCTIONS: dict[str, serial.Combine] = {
 
 
 def _safe(node: Node, indices: relax.Expr, extent: Extent) -> relax.Expr:
-    """`indices`, from the second input, counted from the front and within bounds."""
+    """Check indices from the second input, and return them non-negative and within bounds."""
     node.require(extent > 0 or 0 in shape_of(indices), "it indexes an axis that is empty")
     node.check_range(1, indices, -extent, extent - 1, OUT_OF_RANGE)
     if isinstance(indices, ir.GenericConst):
@@ -43,7 +46,7 @@ def _safe(node: Node, indices: relax.Expr, extent: Extent) -> relax.Expr:
 
 
 def _rows(node: Node, extents: Sequence[Extent]) -> relax.Expr:
-    """Where the coordinates in the second input's last axis point, among axes taken as one."""
+    """Flatten the coordinates in the second input's last axis, which index axes of `extents`."""
     *outer, count = node.shape(1)
     node.require(count == len(extents) > 0, f"it can't index {count} axes")
     columns = (along(node, node[1], {len(outer): Span(1, i)}) for i in range(count))
@@ -65,7 +68,7 @@ def _element_axis(node: Node) -> int:
 
 
 def take(node: Node, x: relax.Expr, indices: relax.Expr, axis: int = 0) -> relax.Expr:
-    """With the indices clamped."""
+    """Gather from `x` along an axis, with the indices clamped."""
     shape, own = shape_of(x := node.emit(x)), shape_of(indices := node.emit(indices))
 
     def element(x: te.Tensor, indices: te.Tensor, *at: Expr) -> Expr:
@@ -85,7 +88,7 @@ def take_along(node: Node, x: relax.Expr, indices: relax.Expr, axis: int) -> rel
 def scattered(
     node: Node, data: relax.Expr, rows: relax.Expr, updates: relax.Expr, width: Extent = 1
 ) -> relax.Expr:
-    """`data`, taken as rows of `width`, with some updated."""
+    """Return `data`, taken as rows of `width` elements, with `updates` applied at `rows`."""
     reduction, shape, count = (
         node.get("reduction", "none"),
         shape_of(data),

@@ -1,4 +1,7 @@
-"""Normalisations. Variance is taken about the mean: TVM's E[x²] - E[x]² cancels badly."""
+"""This module converts normalisations.
+
+Variance is taken about the mean, since TVM's E[x²] - E[x]² cancels badly.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from tvmsched.frontends.onnx.node import Node, converts
 def _standardise(
     node: Node, x: relax.Expr, axes: Sequence[int], *, centred: bool = True
 ) -> tuple[relax.Expr, relax.Expr, relax.Expr]:
-    """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
+    """Return `x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
     mean = node.emit(op.mean(x, axes, keepdims=True))
     deviations = node.emit(op.subtract(x, mean)) if centred else x
     variance = op.mean(op.square(deviations), axes, keepdims=True)

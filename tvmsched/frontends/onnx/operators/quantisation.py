@@ -1,4 +1,4 @@
-"""Quantised operators. Products are summed exactly, in int32."""
+"""This module converts quantised operators. Their contractions are summed exactly, in int32."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FEWEST_CHANNELS = 4
 
 
 def _spread(node: Node, position: int, like: int, axis: int) -> relax.Expr:
-    """A scale or zero point, shaped to broadcast against the input `like`."""
+    """Return a scale or a zero point, shaped to broadcast against the input at position `like`."""
     own, shape = node.shape(position), node.shape(like)
     if block := node.get("block_size", 0):
         axis = node.axis(axis)
@@ -57,7 +57,7 @@ def _rounded(node: Node, x: relax.Expr, zero: relax.Expr | None, dtype: str) -> 
     low, high = (tirx.const(x, "float32") for x in (np.iinfo(dtype).min, np.iinfo(dtype).max))
 
     def saturate(x: Expr) -> Expr:
-        """A NaN becomes the lowest value, as in ONNX Runtime."""
+        """Clamp to the type's range. A NaN becomes the lowest value, as in ONNX Runtime."""
         return tirx.Select(x > low, tirx.Select(x < high, x, high), low).astype("int32")
 
     return node.cast(node.te(transform.elementwise, lambda x: shared(x, saturate), x), dtype)
@@ -97,7 +97,7 @@ def _quantise_dynamically(node: Node) -> list[relax.Expr]:
 def _as_bytes(
     node: Node, position: int, zero: int, axis: int, dtype: str
 ) -> tuple[relax.Expr, relax.Expr | None]:
-    """An operand moved into the range of `dtype`, and its zero point in int32 unless that is 0.
+    """Return an operand moved into the range of `dtype`, and its int32 zero point, or None for 0.
 
     CPUs multiply unsigned bytes by signed ones. The zero points are then taken off the sums.
     """

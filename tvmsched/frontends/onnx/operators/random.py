@@ -1,4 +1,4 @@
-"""Random numbers: a hash of the seed, the number of the run, the node and the position."""
+"""Each random number is a hash of the seed, the number of the run, the node and the position."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def _word(value: sizes.Extent | Expr) -> Expr:
 
 
 def _hashed(*words: Expr) -> Expr:
-    """Of the low 32 bits of each, by Chris Wellons's lowbias32. TVM lets no 64-bit product wrap."""
+    """Hash the low 32 bits of each word, by Chris Wellons's lowbias32.
+
+    The words stay within 32 bits, since TVM lets no 64-bit multiplication wrap.
+    """
     x, low = _word(0), _word((1 << 32) - 1)
     for word in words:
         x ^= word & low
@@ -33,7 +36,7 @@ def _hashed(*words: Expr) -> Expr:
 
 
 def _uniform(node: Node, shape: Sequence[sizes.Extent], dtype: str, stream: int = 0) -> relax.Expr:
-    """Strictly between 0 and 1."""
+    """Return uniform random numbers that lie strictly between 0 and 1."""
     seed, bits = node.get("seed"), 32 if dtype == "float64" else 23
     start = sizes.symbol(ENTROPY, 1) if seed is None else zlib.crc32(struct.pack("<d", seed))
     draw, name = sizes.symbol(DRAW, 1), zlib.crc32(f"{stream}{node.proto.output}".encode())

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs of all steps go through one matrix product first."""
+"""This module converts RNN, GRU and LSTM. The inputs of all steps go through one matmul first."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _recurrent(node: Node) -> list[relax.Expr]:
     def padded(
         x: relax.Expr | None, shape: Sequence[sizes.Extent], *more: sizes.Extent
     ) -> relax.Expr:
-        """In a shape, with `more` zeros after its last axes."""
+        """Reshape `x`, or zeros if it is None, and add `more` zeros after its last axes."""
         x = node.formula(shape, lambda z, *_: z(), zero) if x is None else node.reshape(x, shape)
         margins = [(0, 0)] * (len(shape) - len(more)) + [(0, n) for n in more]
         return node.te(transform.pad, x, margins, zero)

@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""This module converts reductions and running totals."""
 
 from __future__ import annotations
 

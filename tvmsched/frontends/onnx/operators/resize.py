@@ -1,4 +1,4 @@
-"""Resize, an axis at a time, by tables of source positions and weights."""
+"""This module converts Resize an axis at a time, by tables of source positions and weights."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ class _Axis:
 
     @property
     def scale(self) -> float:
-        """It fixes the sizes."""
+        """Return the scale. Unless a scale was given, this fixes the axis's symbolic sizes."""
         return self.given_scale or int(self.new) / int(self.old)
 
 
 def _float(value: Extent | float) -> Expr:
-    """Positions are float32, as the scales are: it decides which way a nearest one rounds."""
+    """Cast a number to float32, the scales' type, which decides how a nearest position rounds."""
     is_number = isinstance(value, int | float)
     return tirx.const(value, "float32") if is_number else transform.size(value).astype("float32")
 
@@ -120,7 +120,7 @@ converts("Upsample", knowing=[1])(_resize)
 
 
 def _positions(node: Node, axis: _Axis) -> relax.Expr:
-    """Where each element of the result lies in the input."""
+    """Return the position in the input of each element along an axis of the result."""
     mode = node.get(
         "coordinate_transformation_mode", "asymmetric" if node.opset < 11 else "half_pixel"
     )

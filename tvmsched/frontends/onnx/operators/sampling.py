@@ -1,4 +1,4 @@
-"""Operators that read an image at computed positions: GridSample and RoiAlign."""
+"""This module converts GridSample and RoiAlign, which read an image at computed positions."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def cubic_weight(distance: Expr, a: float) -> Expr:
 
 
 def _whole(x: Expr) -> Expr:
-    """As an index. What is too large for one, or NaN, lands far outside."""
+    """Cast a float to an index. NaN, or a value too large, lands far outside the image."""
     far = tirx.const(_FAR, str(x.ty))
     return shared(x, lambda x: Select(x < far, Select(x > -far, x, -far), far).astype("int64"))
 

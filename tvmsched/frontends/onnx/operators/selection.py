@@ -1,4 +1,7 @@
-"""Operators that sort or pick elements. For most, the values decide the size of the result."""
+"""This module converts the operators that sort or pick elements.
+
+For most of them, the input's values decide the size of the result.
+"""
 
 from __future__ import annotations
 

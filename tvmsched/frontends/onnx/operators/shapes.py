@@ -1,4 +1,4 @@
-"""Operators that make, read or change shapes."""
+"""This module converts the operators that make, read or change shapes."""
 
 from __future__ import annotations
 
@@ -94,10 +94,10 @@ def _reshape(node: Node) -> relax.Expr:
     old, shape = node.shape(), node.parameter(1)
     if not node.get("allowzero", 0):
         shape = [size or old[axis] for axis, size in enumerate(shape)]
-    whole, free = math.prod(old), [axis for axis, size in enumerate(shape) if size < 0]
+    whole, unknown = math.prod(old), [axis for axis, size in enumerate(shape) if size < 0]
     wrong = f"{old} can't take the shape {shape}"
-    node.require(len(free) < 2 and all(shape[axis] == -1 for axis in free), wrong)
-    for axis in free:
+    node.require(len(unknown) < 2 and all(shape[axis] == -1 for axis in unknown), wrong)
+    for axis in unknown:
         others = math.prod(shape[:axis] + shape[axis + 1 :])
         node.require(others != 0, wrong)
         shape[axis] = whole // others
@@ -174,7 +174,7 @@ def _bound(position: Extent, extent: Extent, low: int, high: Extent) -> Extent:
 
 
 def along(node: Node, value: relax.Expr, spans: dict[int, Span]) -> relax.Expr:
-    """A slice that leaves other axes whole."""
+    """Slice the axes that `spans` lists, and leave the others whole."""
     whole = map(Span, shape_of(value := node.emit(value)))
     return node.te(transform.strided, value, [spans.get(i, x) for i, x in enumerate(whole)])
 

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with their matrices. That suits frames, not long signals."""
+"""This module converts Fourier transforms to matmuls, which suits frames but not long signals."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LONGEST = 8192
 def _transform(
     node: Node, x: relax.Expr, axis: int, length: Extent, *, is_onesided: bool
 ) -> relax.Expr:
-    """The last axis of `x` has the real part, and perhaps the imaginary."""
+    """Transform along `axis`. The last axis of `x` has the real part, and any imaginary part."""
     is_inverse, shape = node.get("inverse", 0), shape_of(x)
     node.require(length > 0 and shape[-1] in (1, 2), "its signal is malformed")
     if length > _LONGEST:

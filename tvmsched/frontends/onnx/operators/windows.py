@@ -1,4 +1,7 @@
-"""Convolution and pooling. Padding is worked out here, since TVM's is wrong in several cases."""
+"""This module converts convolutions and pools.
+
+Padding is worked out here, since TVM's is wrong in several cases.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +82,7 @@ def convolve(
     dtype: str | None = None,
     fill: relax.Expr | None = None,
 ) -> relax.Expr:
-    """`fill` is a scalar to pad with, in place of zero."""
+    """Convolve as the node's attributes say. `fill` is a scalar to pad with, in place of zero."""
     groups, shape = node.get("group", 1), tuple(map(int, shape_of(weights)))
     windows = _windows(node, _kernel(node, shape, shape[1] * groups))
     if len(windows) > 3:

@@ -1,4 +1,4 @@
-"""Matrix products, and Einsum."""
+"""This module converts the contractions MatMul, Gemm and Einsum."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ def _gemm(node: Node) -> relax.Expr:
     axes = list(range(len(node.shape())))
     a = op.permute_dims(node[0], axes[:-2] + axes[-2:][::-1]) if node.get("transA", 0) else node[0]
     b = op.permute_dims(node[1]) if node.get("transB", 0) else node[1]
-    product = scaled(node.te(nn.matmul, a, b), "alpha")
+    result = scaled(node.te(nn.matmul, a, b), "alpha")
     adds = node[2] is not None and node.get("beta", 1) != 0
-    return op.add(*node.aligned(product, scaled(node[2], "beta"))) if adds else product
+    return op.add(*node.aligned(result, scaled(node[2], "beta"))) if adds else result
 
 
 @converts("Einsum")
 def _einsum(node: Node) -> relax.Expr:
-    """Two operands at a time, each product summed over what no later one needs."""
+    """Contract two operands at a time, each time summing over the axes that nothing later needs."""
     equation = node.get("equation").replace(" ", "")
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
