@@ -51,7 +51,7 @@ def _launcher(queue: Any, function: tirx.PrimFunc) -> Callable[[Sequence[Any]], 
     """From a function's buffers to its launches."""
     module = tvm.IRModule({"f": function.with_attr("global_symbol", "f")})
     source = tvm.compile(module, _TARGET).mod.imports[0].inspect_source()
-    program = opencl._build(cl, queue, source)
+    program = cl.Program(queue.context, source).build(["-w"])
     lowered: list[tirx.PrimFunc] = []
 
     @ir.instrument.pass_instrument
@@ -88,7 +88,7 @@ def _launcher(queue: Any, function: tirx.PrimFunc) -> Callable[[Sequence[Any]], 
 
 def compile_model(path: Path, feed: Feed) -> Callable[[], np.ndarray]:
     """What runs the model on `feed` and returns its first output."""
-    module, queue = _scheduled(path, feed), opencl._queue(0)
+    module, queue = _scheduled(path, feed), cl.CommandQueue(cl.Context([opencl.OpenCL()._hardware]))
     main, launches = module["main"], []
     launchers: dict[Any, Any] = {}
     values: dict[Any, Any] = {}

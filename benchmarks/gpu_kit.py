@@ -24,7 +24,7 @@ from benchmarks import exports
 from benchmarks.models import FOLDER, MODELS
 from schedules import hardware
 from tvmsched.cli import arrays
-from tvmsched.runtime.devices import nvcc
+from tvmsched.runtime.devices import cuda_compiler as nvcc
 from tvmsched.runtime.formats import build
 from tvmsched.runtime.plan import signature
 

@@ -22,12 +22,12 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi_orcjit
 from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from schedules import hardware
-from tvmsched.runtime.devices import packed
 from tvmsched.runtime.host import cpu
 
 _MOST_BUILD_SECONDS = 5
@@ -73,7 +73,7 @@ def tuned(
             raise RuntimeError("out of time")  # its only way to be stopped
         if not (code := _compiled(module, target)):
             return ms.builder.BuilderResult(None, "it failed, or took too long")
-        built = packed._link((code,), forever=True)
+        built = tvm_ffi_orcjit.default_session().load_module([code], keep_module_alive=True)
         call = functools.partial(built.get_function("main"), *values)
         count = math.ceil(0.01 / timeit.timeit(call, number=1))
         times.append(statistics.median(timeit.repeat(call, number=count, repeat=3)) / count)

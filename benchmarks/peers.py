@@ -15,9 +15,9 @@ from schedules import hardware
 from schedules.loops import Loops
 from topi_ext import expr
 from tvmsched.codegen import llvm, runner
-from tvmsched.runtime.host import memory
-from tvmsched.runtime.host.launcher import Code, Launcher
-from tvmsched.runtime.plan import Launch
+from tvmsched.runtime.devices import base
+from tvmsched.runtime.devices.cpu import STREAM
+from tvmsched.runtime.plan import Kernel
 
 Call = Callable[[], Sequence[np.ndarray]]
 
@@ -67,12 +67,15 @@ def peak_gflops(threads: int) -> float:
     for j in loops.vectors(size, lanes, tirx.ForKind.UNROLLED):
         loops.store(values, task * size + j, expr.load(sums, j))
     function = llvm.Function.of(loops.phase(task, tasks, values), cpu.isa, int)
-    code = Code({function.symbol: function.compile(cpu.isa)}, runner.compile_runner(cpu.isa))
-    zeros = np.zeros((tasks + 1) * size, np.float32)
-    launch, places = Launch(function.symbol, [0], 1, tasks), {0: (0, memory.address(zeros))}
-    launcher, times = Launcher(code, [launch], places, threads), []
+    kernel = Kernel(function.symbol, binaries=[function.compile(cpu.isa)])
+    program, zeros = (
+        STREAM.load([kernel], runner.compile_runner(cpu.isa)),
+        np.zeros((tasks + 1) * size, np.float32),
+    )
+    launch, times = base.Call(program, kernel.name, [base.Place(zeros)], [tasks]), []
+    start = STREAM.record([launch], threads, base.Place(None))
     for _ in range(200):
         began = time.perf_counter()
-        launcher.run([0], 0, range(1))
+        start((), zeros)
         times.append(time.perf_counter() - began)
     return 2 * size * steps * tasks / min(times) / 1e9

@@ -112,3 +112,42 @@ def minilm():
         return hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except OSError as error:
         pytest.skip(f"MiniLM doesn't download: {error}")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts OpenCL's launches. From `failing` on, the driver is given a block that it refuses."""
+    import pyopencl
+
+    state, launch = {"count": 0, "failing": math.inf}, pyopencl.enqueue_nd_range_kernel
+
+    def counted(queue, kernel, grid, block):
+        state["count"] += 1
+        return launch(
+            queue, kernel, grid, block if state["count"] < state["failing"] else (1 << 30,)
+        )
+
+    monkeypatch.setattr(pyopencl, "enqueue_nd_range_kernel", counted)
+    return state
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """Lists the bytes of each copy between OpenCL and the host. `within` adds up the others."""
+    import pyopencl
+
+    class Transfers(list):
+        within = 0
+
+        def clear(self):
+            self[:], self.within = [], 0
+
+    found, copy = Transfers(), pyopencl.enqueue_copy
+
+    def noted(queue, *ends, **options):
+        found.extend(x.nbytes for x in ends if hasattr(x, "nbytes"))
+        found.within += options.get("byte_count", 0)
+        return copy(queue, *ends, **options)
+
+    monkeypatch.setattr(pyopencl, "enqueue_copy", noted)
+    return found

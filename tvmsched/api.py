@@ -1,4 +1,4 @@
-"""`compile` and `load`."""
+"""Provides `compile` and `load`."""
 
 from __future__ import annotations
 
@@ -39,16 +39,18 @@ def compile(
     exact: bool = False,
     tuning: Any = None,
     threads: Threads = None,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
     """Compile ONNX, an exported PyTorch program, Relay, Relax or a builder's computation.
 
-    `shapes` fixes the inputs that have free sizes; otherwise the first call compiles code that
+    `shapes` fixes the inputs that have dynamic shapes; otherwise the first call compiles code that
     serves every size. `pin` maps globs on node names, or "op:" and a type, to devices.
     Other nodes go where they cost least among `devices`, within the budgets in `memory`. Costs
     are estimated, timed if `measure`, or given in `costs`. What a device can't do goes to
     `fallback` with a warning, or with None raises DeviceError. `exact` turns off Winograd's
     convolutions, which round more and may spread a NaN. `tuning` is a tuner's log or result.
-    `threads` defaults to every usable core, and may be given for each CPU device.
+    `threads` defaults to every usable core, and may be given for each CPU device. `state` maps
+    inputs to the outputs that replace them in a session, and may have `*` in both.
     """
     source = driver.read(model)
     own = source.request.pins  # a function's annotations, which `pin` may overrule
@@ -60,13 +62,16 @@ def compile(
         "costs": costs,
         "exact": exact,
         "tuning": tuning,
+        "state": state,
     }
     return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **others)
 
 
 def check_options(taker: str, options: Iterable[str]) -> None:
-    """For a front door that hands `compile` its arguments."""
-    known = [x for x in inspect.signature(compile).parameters if x not in ("model", "shapes")]
+    """Refuse the options that a front door can't hand on to `compile`."""
+    known = [
+        x for x in inspect.signature(compile).parameters if x not in ("model", "shapes", "state")
+    ]
     for name in (x for x in options if x not in known):
         raise InputError(f"{taker} has no option {name!r}, but: {', '.join(known)}")
 
@@ -83,6 +88,7 @@ def load(
     exact: Any = _AS_SAVED,
     tuning: Any = _AS_SAVED,
     threads: Threads = None,
+    state: Any = _AS_SAVED,
 ) -> Model:
     """Open a file written by `Model.save`. It holds machine code, so it must be one you trust.
 
@@ -91,6 +97,7 @@ def load(
     """
     given = {"devices": devices, "pin": pin, "fallback": fallback, "exact": exact}
     given |= {"memory": memory, "measure": measure, "costs": costs, "tuning": tuning}
+    given |= {"state": state}
     changes = {name: value for name, value in given.items() if value is not _AS_SAVED}
     return prepare(*saved.load(archive.as_path(path)), None, threads, **changes)
 
@@ -103,10 +110,14 @@ def prepare(
     progress: driver.Progress = lambda done, total: None,
     **placing: Any,
 ) -> Model:
-    """`placing` holds those of `compile`'s arguments that are to change."""
+    """Return the model of a source. `placing` has those of `compile`'s arguments that change."""
     isa = hardware.host_cpu().isa.name
     if shapes is not None:
         source = replace(source, inputs=signature.fix_shapes(source.inputs, shapes))
+    if "state" in placing and (placing["state"] is not None or source.state):
+        from tvmsched.frontends.onnx.state import paired
+
+        source, plans = replace(source, state=paired(source, placing["state"])), ()
     source = replace(source, request=request.updated(source.request, source.nodes, **placing))
     constraints = Constraints(source.request, source.nodes, threads)
     speeds = Calibrator(source, constraints.machine)
@@ -114,11 +125,17 @@ def prepare(
         driver.compiler(source, speeds, progress),
         [x for x in plans if x.isa == isa],
     )
-    return Model(source, Specialiser(source, constraints, compile_for, usable), speeds, threads)
+    return Model(
+        source,
+        Specialiser(source, constraints, compile_for, usable),
+        speeds,
+        threads,
+        driver.declared,
+    )
 
 
 def on_one_device(source: saved.Source, device: str, **placing: Any) -> Model:
-    """For the front doors that compile an operator when it is called."""
+    """Compile for a front door that compiles each operator when it is called."""
     return prepare(source, (), None, None, pin=None if device == HOST else {"*": device}, **placing)
 
 

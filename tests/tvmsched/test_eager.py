@@ -160,13 +160,11 @@ def test_a_deep_chain(compiles):
 
 
 @pytest.mark.requires_device("opencl")
-def test_tensors_stay_on_opencl(monkeypatch):
-    from tvmsched.eager import storage
-
+def test_tensors_stay_on_opencl(transfers):
     t = Tensor(x := np.linspace(0, 1, 35, dtype=np.float32).reshape(5, 7)).to("opencl")
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "download", None)
-        result = (t[1:] * 2).sum(0)
+    transfers.clear()
+    result = (t[1:] * 2).sum(0)
+    assert max(transfers) < result.size * 4 * 2  # only sizes and numbers
     same(result, (x[1:] * 2).sum(0))
     with pytest.raises(ts.InputError, match="index 9 is out of range"):
         t[[9]]

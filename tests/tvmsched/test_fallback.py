@@ -123,23 +123,6 @@ def test_memory_that_runs_out(monkeypatch):
     assert "stem" in _falls_back(*small_cnn(), "cannot allocate", devices="opencl")
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Counts OpenCL's launches. From `failing` on, the driver is given a block that it refuses."""
-    import pyopencl
-
-    state, launch = {"count": 0, "failing": np.inf}, pyopencl.enqueue_nd_range_kernel
-
-    def counted(queue, kernel, grid, block):
-        state["count"] += 1
-        return launch(
-            queue, kernel, grid, block if state["count"] < state["failing"] else (1 << 30,)
-        )
-
-    monkeypatch.setattr(pyopencl, "enqueue_nd_range_kernel", counted)
-    return state
-
-
 @opencl
 def test_a_failure_during_a_run(launches):
     net, proto = small_cnn(batch="n")

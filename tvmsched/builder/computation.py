@@ -122,8 +122,7 @@ class Computation:
         if (model := self._models.get(key := (device, wanted))) is None:
             source = self._gradient_source(wanted) if wanted else self._to_source()
             model = self._models[key] = api.on_one_device(source, device)
-        example = foreign.leader(given)
-        return tuple(foreign.like(x, example) for x in model(*map(foreign.to_numpy, given)))
+        return tuple(foreign.run(model, given, foreign.leader(given)))
 
     @untraced
     def __call__(self, *arguments: Any, device: Any = None) -> Any:

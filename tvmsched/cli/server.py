@@ -16,7 +16,7 @@ import struct
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -28,54 +28,15 @@ from schedules import hardware
 from tvmsched.codegen import runner
 from tvmsched.errors import DeviceError, Error, reason
 from tvmsched.runtime import devices
-from tvmsched.runtime.devices import arrays, connection
-from tvmsched.runtime.devices.base import Device, Queue
-from tvmsched.runtime.formats import build, library
-from tvmsched.runtime.host import cpu, memory, native
-from tvmsched.runtime.host.launcher import Code, Launcher
-from tvmsched.runtime.plan import DeviceKernel, Launch
+from tvmsched.runtime.devices import connection
+from tvmsched.runtime.devices.base import Call, Device, Number, Place, Recording, Shaped, wait
+from tvmsched.runtime.formats import build
+from tvmsched.runtime.host import cpu
+from tvmsched.runtime.plan import Kernel
 
 _PR_SET_PDEATHSIG = 1
 _MOST_CLIENTS = 8
-
-
-class _CpuQueue(Queue):
-    largest_buffer = 0
-
-    def __init__(self, threads: int, runner_code: bytes) -> None:
-        self._threads, self._runner = threads, runner_code
-
-    def allocate(self, size: int) -> np.ndarray:
-        return memory.allocate(size)
-
-    def view(self, memory: np.ndarray, offset: int, size: int) -> np.ndarray:
-        return memory[offset : offset + size]
-
-    def load(self, kernel: DeviceKernel) -> native.Object:
-        return native.Library([kernel.binary]).function(kernel.name)
-
-    def record(
-        self, calls: Sequence[tuple[DeviceKernel, Any, Sequence[Any]]]
-    ) -> Callable[[], None]:
-        code, launches = Code({}, self._runner), []
-        for kernel, function, (*operands, _) in calls:
-            code.functions[kernel.name] = function
-            addresses = list(map(memory.address, operands))
-            launches.append(Launch(kernel.name, addresses, 0, kernel.blocks, kernel.scratch))
-        places = {address: (0, address) for launch in launches for address in launch.buffers}
-        launcher, scratch = Launcher(code, launches, places, self._threads), calls[0][2][-1]
-        if launcher.scratch_bytes > scratch.nbytes:
-            raise DeviceError(f"the kernels were planned for fewer than {self._threads} threads")
-        return lambda: launcher.run([0], memory.address(scratch), range(len(launches)))
-
-    def upload(self, memory: np.ndarray, source: np.ndarray) -> None:
-        memory[:] = source
-
-    def download(self, memory: np.ndarray, target: np.ndarray) -> None:
-        target[:] = memory
-
-    def finish(self) -> None:
-        pass
+_TUPLES = {kind.__name__: kind for kind in (Call, Number, Place, Shaped)}
 
 
 class _Service:
@@ -86,92 +47,66 @@ class _Service:
         self._runner = runner.compile_runner(self._cpu.isa)
         self._objects: dict[int, Any] = {}
         self._numbers = itertools.count()
-        self._queues: dict[Device, Queue] = {}
 
     def _answer(self, name: str, message: str, *blobs: bytes) -> str | bytes:
-        released, request = json.loads(message)
-        for number in released:
-            self._objects.pop(number, None)
         try:
+            released, request = json.loads(message, object_hook=self._decoded)
+            for number in released:
+                self._objects.pop(number, None)
             device, *args = [request] if isinstance(request, str) else request
             result = getattr(self, name)(devices.device(device), *args, *blobs)
         except Exception as error:  # the client says what it was doing, and the session goes on
             return json.dumps([str(error) if isinstance(error, Error) else reason(error), None])
         return result if isinstance(result, bytes) else json.dumps([None, result])
 
+    def _decoded(self, fields: dict[str, Any]) -> Any:
+        if len(fields) != 1:
+            return fields
+        ((tag, content),) = fields.items()
+        return self._objects[content] if tag == "Handle" else _TUPLES[tag](*content)
+
     def _keep(self, thing: Any) -> int:
         self._objects[number := next(self._numbers)] = thing
         return number
 
-    def _queue(self, device: Device) -> Queue:
-        if device not in self._queues:
-            is_cpu = device.kind == "cpu"
-            self._queues[device] = (
-                _CpuQueue(self._cpu.cores, self._runner) if is_cpu else device._open()
-            )
-        return self._queues[device]
-
-    def _view(self, device: Device, span: Sequence[int]) -> Any:
-        return self._queue(device).view(self._objects[span[0]], *span[1:])
-
     def describe(self, device: Device) -> dict[str, Any]:
-        about = {"version": build.version(), "name": device.name, "limits": device.limits}
-        about |= {"cpu": hardware.encode(self._cpu), "arch": device._arch}
+        about: dict[str, Any] = {
+            "version": build.version(),
+            "name": device.name,
+            "limits": device.limits,
+        }
+        about |= {"cpu": hardware.encode(self._cpu), "toolchain": device._toolchain}
         about |= {"gpu": hardware.encode(gpu)} if (gpu := device._describe()) else {}
-        return about | {"largest_buffer": self._queue(device).largest_buffer}
+        about |= {"instruction_sets": device._instruction_sets, "protocol": connection.PROTOCOL}
+        stream = device._stream()
+        return about | {"alignment": stream.alignment, "largest_buffer": stream.largest_buffer}
 
     def allocate(self, device: Device, size: int) -> int:
-        return self._keep(self._queue(device).allocate(size))
+        return self._keep(device._stream().allocate(size))
 
-    def load(self, device: Device, fields: dict[str, Any], binary: bytes) -> int:
-        kernel = replace(DeviceKernel(**fields), binary=binary)
-        return self._keep((kernel, self._queue(device).load(kernel)))
+    def upload(self, device: Device, target: Place, data: bytes) -> None:
+        wait(device._stream().upload(target, np.frombuffer(data, np.uint8)))
 
-    def record(self, device: Device, listed: list[Any]) -> int:
-        calls = []
-        for number, blocks, scratch, spans in listed:
-            (kernel, program), views = self._objects[number], [self._view(device, x) for x in spans]
-            calls.append((replace(kernel, blocks=blocks, scratch=scratch), program, views))
-        return self._keep((self._queue(device).record(calls), calls))
-
-    def start(self, device: Device, recorded: int) -> None:
-        self._objects[recorded][0]()
-        self._queue(device).finish()
-
-    def upload(self, device: Device, span: list[int], data: bytes) -> None:
-        view = self._view(device, span)
-        if wait := self._queue(device).upload(view, np.frombuffer(data, np.uint8)):
-            wait()
-
-    def download(self, device: Device, span: list[int]) -> bytes:
-        view, data = self._view(device, span), np.empty(span[2], np.uint8)
-        if wait := self._queue(device).download(view, data):
-            wait()
+    def download(self, device: Device, source: Place) -> bytes:
+        wait(device._stream().download(data := np.empty(source.size, np.uint8), source))
         return data.tobytes()
 
-    def sync(self, device: Device) -> None:
-        device.sync()
+    def copy(self, device: Device, target: Place, source: Place) -> None:
+        device._stream().copy(target, source)
 
-    def empty(self, device: Device, shape: list[int], dtype: str) -> int:
-        return self._keep(arrays.empty(shape, dtype, device))
+    def load(self, device: Device, fields: list[dict[str, Any]], *binaries: bytes) -> int:
+        kernels = [replace(Kernel(**each), binaries=binaries) for each in fields]
+        return self._keep(device._stream().load(kernels, self._runner))
 
-    def write(self, _: Device, number: int, data: bytes) -> None:
-        array = self._objects[number]
-        array.copyfrom(np.frombuffer(data, array.dtype).reshape(array.shape))
+    def record(self, device: Device, calls: list[Call], threads: int, scratch: Place) -> int:
+        return self._keep(device._stream().record(calls, threads, scratch))
 
-    def read(self, _: Device, number: int) -> bytes:
-        return bytes(self._objects[number].numpy().tobytes())
-
-    def function(self, device: Device, fields: dict[str, Any], name: str, *objects: bytes) -> int:
-        code = library.restore(fields, iter(objects))
-        return self._keep(device._load(code, next(x for x in code.entries if x.name == name)))
-
-    def invoke(
-        self, device: Device, function: int, values: list[Any], variables: Any, timed: int
-    ) -> float | None:
-        args = [self._objects[x[0]]._memory if isinstance(x, list) else x for x in values]
-        start = functools.partial(self._objects[function], args, variables)
-        return device._time(start, timed) if timed else start()
+    def start(
+        self, device: Device, recording: Recording, arrays: list[Any], table: list[int], count: int
+    ) -> float:
+        """Run a recording `count` times, and return the seconds that it took."""
+        start = functools.partial(recording, arrays, np.array(table, np.int64))
+        return device._stream().time(start, count)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -196,7 +131,6 @@ def serve(
     Each process ends with its parent, even one that is killed outright.
     """
     service = _Service(cpu.thread_count(threads))
-    os.environ["TVM_NUM_THREADS"] = str(cpu.thread_count(threads))
     for name in (name for name in vars(_Service) if not name.startswith("_")):
         tvm.register_global_func(connection.PREFIX + name, functools.partial(service._answer, name))
     server.logger.setLevel(logging.WARNING)

@@ -18,15 +18,14 @@ from schedules.lowered import Lowered, Parameter
 from topi_ext import expr, sizes
 from tvmsched.codegen import cache, gpu, llvm, operators
 from tvmsched.codegen.entries import describe
-from tvmsched.runtime.devices import nvcc
 from tvmsched.runtime.devices.base import Device
-from tvmsched.runtime.plan import DeviceKernel
+from tvmsched.runtime.plan import Kernel
 
 
 @dataclass(frozen=True, eq=False)
 class GpuFunction:
     symbol: str
-    """Names the code by its content."""
+    """This names the code by its content."""
     code: tirx.PrimFunc
     buffers: list[Var]
     writes: int
@@ -35,7 +34,7 @@ class GpuFunction:
 
     @staticmethod
     def of(phase: Phase, kind: str, slots: llvm.Slots) -> GpuFunction:
-        """Only the kernel may read free sizes, so its parameters get lengths that mention none."""
+        """Only the kernel may read symbolic sizes, so its parameters get lengths without any."""
         buffers = phase.buffers
         plain = {
             x: expr.buffer(x.name, 1 << 40, str(x.dtype))
@@ -53,19 +52,15 @@ class GpuFunction:
         symbol = "k" + cache.key(kind, ir.save_json(code))
         return GpuFunction(symbol, code, buffers, len(phase.writes), phase.tasks)
 
-    def compile(self, device: Device) -> DeviceKernel:
-        arch = device._arch if device.kind == "cuda" and nvcc.is_available() else None
-        key = cache.key(self.symbol, arch)
-        if entry := cache.get(key):
-            return DeviceKernel(**entry[0], binary=entry[1][0])
-        kernel = self._generate(operators.target_of(device))
-        if arch:
-            kernel = replace(kernel, binary=nvcc.compile_source(kernel.source, arch))
-        content = asdict(kernel)
-        cache.put(key, content, [content.pop("binary")])
-        return kernel
+    def compile(self, device: Device) -> Kernel:
+        if entry := cache.get(self.symbol):
+            kernel = Kernel(**entry[0])
+        else:
+            kernel = self._generate(operators.target_of(device))
+            cache.put(self.symbol, asdict(kernel), [])
+        return replace(kernel, binaries=gpu.binaries(kernel.source, device))
 
-    def _generate(self, target: targets.Target) -> DeviceKernel:
+    def _generate(self, target: targets.Target) -> Kernel:
         parameters = [
             Parameter(f"a{i}", x, str(x.dtype), i < self.writes, [tuple(x.shape)])
             for i, x in enumerate(self.code.params)
@@ -74,17 +69,16 @@ class GpuFunction:
         module, where = operators.split([lowered], target)
         (launch,) = describe(lowered, module[self.symbol], with_launches=True).launches
         device_side = tvm.IRModule({launch["kernel"]: module[launch["kernel"]]})
-        # Only the source is wanted here, so where TVM would compile it, it gets a stand-in.
-        with nvcc.serving_tvm(lambda _: b"\x7fELF"), where:
+        with gpu.source_only(), where:
             built: tvm.runtime.Module = codegen_build(gpu.finish(device_side), where)
         source = built.inspect_source("cuda" if target.kind == "cuda" else "")
         arguments = [position for position, _ in launch["arguments"]]
-        return DeviceKernel(launch["kernel"], arguments, launch["threads"][0], source)
+        return Kernel(launch["kernel"], source, (), arguments, launch["threads"])
 
 
 @dataclass(frozen=True, eq=False)
 class RemoteFunction:
-    """A CPU's function, under a symbol that keeps it apart from this machine's."""
+    """This is a remote CPU's function, under a symbol that keeps it apart from this machine's."""
 
     symbol: str
     function: llvm.Function
@@ -99,6 +93,5 @@ class RemoteFunction:
         f = llvm.Function.of(phase, isa, slots)
         return RemoteFunction(f"remote {f.symbol}", f, isa, f.buffers, f.writes, f.tasks, f.scratch)
 
-    def compile(self, _: Device) -> DeviceKernel:
-        arguments, code = list(range(len(self.buffers) + 1)), self.function.compile(self.isa)
-        return DeviceKernel(self.function.symbol, arguments, 1, "", code)
+    def compile(self, _: Device) -> Kernel:
+        return Kernel(self.function.symbol, binaries=[self.function.compile(self.isa)])

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
@@ -13,14 +17,42 @@ from schedules.loops import Loops, find, has_barrier, map_expressions, with_kind
 from schedules.lowered import HAND_WRITTEN, Lowered
 from schedules.target import Target
 from topi_ext import expr
+from tvmsched.codegen import cache
 from tvmsched.codegen.narrow import narrow
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
+from tvmsched.runtime.devices import cuda_compiler
 from tvmsched.runtime.devices.base import Device
+
+_CREATE_CUDA_MODULE = "ffi.Module.create.cuda"
+_generating = threading.RLock()
 
 
 def device_of(target: Target) -> Device:
     return devices.device(target.device or target.kind, target.index)
+
+
+@contextlib.contextmanager
+def source_only() -> Iterator[None]:
+    """Keep TVM from compiling the CUDA source that it generates, as it does if it finds a GPU."""
+    with _generating:
+        if create := tvm_ffi.get_global_func(_CREATE_CUDA_MODULE, allow_missing=True):
+            tvm_ffi.remove_global_func(_CREATE_CUDA_MODULE)
+        try:
+            yield
+        finally:
+            if create:
+                tvm_ffi.register_global_func(_CREATE_CUDA_MODULE, create)
+
+
+def binaries(source: str, device: Device) -> list[bytes]:
+    """Return the machine code of CUDA source, or nothing if the device must compile it itself."""
+    if device.kind != "cuda" or not cuda_compiler.is_available():
+        return []
+    if entry := cache.get(key := cache.key(source, toolchain := device._toolchain)):
+        return entry[1]
+    cache.put(key, None, made := [cuda_compiler.compile_source(source, *toolchain)])
+    return made
 
 
 def adapt(function: Lowered, target: Target) -> Stmt:
@@ -43,7 +75,7 @@ def adapt(function: Lowered, target: Target) -> Stmt:
 
 
 def finish(kernels: ir.IRModule) -> ir.IRModule:
-    """The last passes, for kernels that have been split from their host code."""
+    """Run the last passes, on kernels that have been split from their host code."""
     narrowed = {name: f.with_body(narrow(f.body)) for name, f in kernels.functions.items()}
     return tirx.transform.LowerIntrin()(ir.IRModule(narrowed, attrs=kernels.attrs))
 

@@ -22,7 +22,7 @@ from topi_ext.sizes import Extent
 from tvmsched.codegen import cache
 from tvmsched.errors import ModelError
 from tvmsched.runtime.formats import archive
-from tvmsched.runtime.host import memory
+from tvmsched.runtime.plan.layout import aligned
 
 # TVM's default pipeline would also run its simplifier, which is not exact on floats: it turns
 # `x - x` into 0 and `x == x` into true. The schedules simplify their own indices.
@@ -36,7 +36,7 @@ _PASSES = (
 PARAMETERS = ("bases", "arguments", "scratch", "begin", "end", "last")
 
 Slots = Callable[[Extent], int]
-"""Says where a free size is in the table of them."""
+"""This gives the place of a symbolic size in a call's table of sizes."""
 
 
 def byte_size(buffer: Var) -> Extent:
@@ -45,7 +45,7 @@ def byte_size(buffer: Var) -> Extent:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A phase as `f(bases, arguments, scratch, begin, end, last)`, which runs tasks `begin..end`.
+    """A phase becomes `f(bases, arguments, scratch, begin, end, last)`, for tasks `begin..end`.
 
     `last` is where the thread's previous call in this launch ended, or -1.
     The first three are addresses. `arguments` has two words for each of `buffers`: an index into
@@ -53,7 +53,7 @@ class Function:
     """
 
     symbol: str
-    """Names the code by its content, so it is also the cache key."""
+    """This names the code by its content, so it is also the cache key."""
     code: tirx.PrimFunc
     buffers: list[Var]
     writes: int
@@ -75,7 +75,7 @@ class Function:
 
         def in_scratch(buffer: Var) -> Stmt:
             nonlocal scratch
-            start, scratch = scratch, scratch + memory.aligned(byte_size(buffer))
+            start, scratch = scratch, scratch + aligned(byte_size(buffer))
             data = tirx.reinterpret(tirx.buffer_data_pointer_type(buffer), scratch_at + start)
             return tirx.DeclBuffer(buffer, data=data)
 
@@ -106,7 +106,7 @@ class Function:
 
 
 def words(loops: Loops, name: str, address: Expr) -> Var:
-    """The 64-bit words at an address."""
+    """Declare a buffer of the 64-bit words at an address."""
     return loops.pointer(expr.buffer(name, 1 << 30, "int64"), address)
 
 
@@ -136,7 +136,7 @@ def build(functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> tvm.ru
 
 
 def _hide_divisions(body: Stmt) -> Stmt:
-    """LLVM works out an address again at each use in a loop, if it sees a free divisor in it."""
+    """Hide symbolic divisors, with which LLVM works out an address at each use in a loop."""
 
     def hide(node: Expr) -> Expr:
         is_plain = expr.dtype_of(node) != expr.INDEX or type(node.b) is tirx.IntImm

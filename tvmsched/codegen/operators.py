@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -12,7 +13,7 @@ from tvm import tirx
 from tvm.tirx import Stmt
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
-from schedules import limits
+from schedules import hardware, limits
 from schedules import target as targets
 from schedules.cpu import intrinsics
 from schedules.loops import map_expressions, on_stack
@@ -23,7 +24,7 @@ from tvmsched.codegen import gpu, llvm
 from tvmsched.codegen.entries import describe
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
-from tvmsched.runtime.devices import nvcc
+from tvmsched.runtime.formats import library
 from tvmsched.runtime.formats.archive import scratch_folder
 from tvmsched.runtime.formats.library import Code
 
@@ -31,13 +32,17 @@ _MOST_ON_STACK = 16 << 10
 
 
 def target_of(given: object) -> Target:
-    """From what `ts.build` takes, which may be a remote device."""
+    """Return the target for what `ts.build` takes, which may be a remote device."""
     is_remote = str(given).lower().startswith("rpc://")
-    return targets.parse(devices.device(given) if is_remote else given)
+    target = targets.parse(devices.device(given) if is_remote else given)
+    # The host code of a remote GPU runs here.
+    return (
+        replace(target, cpu=hardware.host_cpu()) if is_remote and target.kind != "cpu" else target
+    )
 
 
 def split(functions: Sequence[Lowered], target: Target) -> tuple[tvm.IRModule, tvm.target.Target]:
-    """The functions with each kernel taken out as one of its own, and TVM's form of the target."""
+    """Return the functions with each kernel taken out of its host code, and TVM's target."""
     side = "cpu" if target.kind == "cpu" else "gpu"
     for function in functions:
         if function.kind not in (None, side):
@@ -47,7 +52,11 @@ def split(functions: Sequence[Lowered], target: Target) -> tuple[tvm.IRModule, t
     host = llvm.target_for(target.cpu.isa)
     where = host
     if side == "gpu":
-        arch = {"arch": target.arch or gpu.device_of(target)._arch} if target.kind == "cuda" else {}
+        arch = (
+            {"arch": target.arch or gpu.device_of(target)._toolchain[0]}
+            if target.kind == "cuda"
+            else {}
+        )
         where = tvm.target.Target({"kind": target.kind, **arch}, host=host.host)
     adapt = _for_cpu if side == "cpu" else gpu.adapt
     attributes = {"target": where, "tirx.noalias": True}
@@ -74,14 +83,14 @@ def split(functions: Sequence[Lowered], target: Target) -> tuple[tvm.IRModule, t
 def compile_operators(
     functions: Sequence[Lowered], target: Target
 ) -> tuple[Code, Callable[[str], str]]:
-    """The code, and a function that lists its host side as "ll" or "asm"."""
+    """Return the code, and a function that lists its host side as "ll" or "asm"."""
     module, where = split(functions, target)
     entries = [describe(f, module[f.name], target.kind == "opencl") for f in functions]
 
     host_side, kernels = split_host_device_mods(tirx.transform.MakePackedAPI()(module))
     host_side = tirx.transform.LowerIntrin()(tirx.transform.LowerTVMBuiltin()(host_side))
     kernels = {key: gpu.finish(each) for key, each in kernels.items()}
-    with nvcc.serving_tvm(lambda source: nvcc.compile_source(source, where.arch)), where:
+    with gpu.source_only(), where:
         built = tir_to_runtime(host_side.with_attrs(module.attrs), kernels, where.host)
     source = "\n".join(each.inspect_source() for each in built.imports)
     objects = []
@@ -92,7 +101,7 @@ def compile_operators(
             )
             objects = [Path(path).read_bytes() for path in paths]
     code = Code(target.kind, target.cpu.isa.name, target.system_lib, entries, source, objects)
-    return code, built.inspect_source
+    return library.unbundled(code), built.inspect_source
 
 
 def _for_cpu(function: Lowered, _: Target) -> Stmt:

@@ -1,7 +1,8 @@
-"""Sends the `parallel` loops of compiled operators to a team, in place of TVM's thread pool.
+"""Sends the `parallel` loops of compiled operators to our thread pool, in place of TVM's.
 
 Their code calls `TVMBackendParallelLaunch`, by name or through a pointer, so that C programs can
-run it with TVM alone. In Python it is linked with the object made here, which takes over both.
+run it with TVM alone. In Python it is linked with the object made here, which takes over both
+once its function ADOPT has been called. Its function STEP is what the pool's threads then run.
 """
 
 from __future__ import annotations
@@ -14,10 +15,8 @@ from schedules.loops import Loops
 from topi_ext import expr
 from topi_ext.expr import Index, index, load
 from tvmsched.codegen import cache, llvm, runner
-from tvmsched.runtime.host import launcher, thread_pool
-
-ADOPT, STEP = "tvmsched.adopt", "tvmsched.step"
-"""Call the first once after linking. The second runs the tasks, and is what a team is lent for."""
+from tvmsched.runtime.devices.cpu import ADOPT, STEP
+from tvmsched.runtime.host import thread_pool
 
 _LAUNCH = "TVMBackendParallelLaunch"
 # TIR can't call a pointer, nor take a function's address.
@@ -58,7 +57,7 @@ def _small(value: int) -> Expr:
 
 
 def _record(code: Loops, name: str, *values: Index) -> tuple[Var, Expr]:
-    """Words on the stack, and their address."""
+    """Return some words on the stack, and their address."""
     record = code.local(name, len(values), "int64")
     for word, value in enumerate(values):
         code.store(record, word, index(value))
@@ -73,7 +72,7 @@ def _run_task(code: Loops, job: Var, task: Expr) -> None:
 
 
 def _launch() -> tirx.PrimFunc:
-    """A task for each thread. The body divides its loop among them."""
+    """Give each thread one task. The loop's body divides its steps among them."""
     code, parameters = Loops(), [Var("body", "handle"), Var("data", "handle"), Var("_", "int32")]
     body, data = (tirx.reinterpret(expr.INDEX, x) for x in parameters[:2])
     stream = tirx.call_extern("handle", "TVMFFIEnvGetStream", *map(_small, thread_pool.STREAM))
@@ -86,12 +85,12 @@ def _launch() -> tirx.PrimFunc:
         lead, step, shared, threads = (load(loan, word) for word in range(thread_pool.LOAN))
         code.store(job, _TASKS, threads)
         row = {
-            launcher.FUNCTION: step,
-            launcher.ARGUMENTS: job_at,
-            launcher.TASKS_BASE: 0,
-            launcher.TASKS_OFFSET: job_at + 8 * _TASKS,
+            thread_pool.FUNCTION: step,
+            thread_pool.ARGUMENTS: job_at,
+            thread_pool.TASKS_BASE: 0,
+            thread_pool.TASKS_OFFSET: job_at + 8 * _TASKS,
         }
-        _, row_at = _record(code, "row", *(row[word] for word in range(launcher.ROW)))
+        _, row_at = _record(code, "row", *(row[word] for word in range(thread_pool.ROW)))
         _, bases = _record(code, "bases", 0)
         code.emit(runner.call_packed(code, lead, (shared, threads, row_at, 1, bases, 0, 0)))
     kind, message = map(ir.StringImm, ("RuntimeError", "a step of a parallel loop failed"))

@@ -1,4 +1,4 @@
-"""The native half of `runtime.team`: the loop over a plan's launches, and the helpers' loop.
+"""Generates the native half of the thread pool: the walk over a plan, and the helpers' loop.
 
 It is generated like any kernel, so that nothing needs a C compiler.
 
@@ -19,7 +19,7 @@ from schedules.loops import Loops
 from topi_ext import expr
 from topi_ext.expr import Index, index, load
 from tvmsched.codegen import cache, llvm
-from tvmsched.runtime.host import launcher, native, thread_pool
+from tvmsched.runtime.host import native, thread_pool
 
 # TIR has no atomics on the CPU.
 _ATOMICS = """
@@ -43,6 +43,8 @@ define linkonce_odr i64 @atomic_swap(ptr %p, i64 %old, i64 %new) alwaysinline {
 }
 """
 _SPINS_PER_YIELD = 256
+# A long loop pauses this often, as read from CLOCK_MONOTONIC_COARSE, which takes no system call.
+_PAUSE_NS, _COARSE_CLOCK = 50_000_000, 6
 _LOW_HALF = (1 << 32) - 1
 
 
@@ -52,7 +54,7 @@ def compile_runner(isa: InstructionSet) -> bytes:
 
 
 def call_packed(code: Loops, function: Expr, values: Sequence[Index]) -> Expr:
-    """The status of a call on integers, by TVM's packed convention. `function` is its handle."""
+    """Return the status of a call on integers, by TVM's convention, given the function's handle."""
     packed = code.local("packed", 2 * len(values) + 2, "int64")
     for i, value in enumerate((*values, 0)):
         code.store(packed, 2 * i, index(native.INT if i < len(values) else 0))
@@ -71,21 +73,28 @@ class _Runner(Loops):
     def __init__(self, isa: InstructionSet, names: Sequence[str]) -> None:
         super().__init__()
         self._isa = isa
-        self.parameters = [expr.index_var(name) for name in ("team", *names)]
-        self.team = llvm.words(self, "team", self.parameters[0])
+        self.parameters = [expr.index_var(name) for name in ("pool", *names)]
+        self.pool = llvm.words(self, "pool", self.parameters[0])
 
     def function(self) -> tirx.PrimFunc:
         body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_ATOMICS), self.finish())
         return tirx.PrimFunc(self.parameters, body)
 
     def atomic(self, operation: str, word: Index, *values: Index) -> Expr:
-        address = tirx.address_of(load(self.team, word))
+        address = tirx.address_of(load(self.pool, word))
         return tirx.call_extern("int64", f"atomic_{operation}", address, *map(index, values))
 
     def counter(self, name: str) -> Var:
         cell = self.local(name, 1, "int64")
         self.store(cell, 0, index(0))
         return cell
+
+    def now(self, clock: Expr) -> Expr:
+        """Return the time in nanoseconds."""
+        timespec = self.local("timespec", 2, "int64")
+        address = tirx.address_of(load(timespec, 0))
+        self.emit(tirx.call_extern("int32", "clock_gettime", clock.astype("int32"), address))
+        return self.let("now", load(timespec, 0) * 1_000_000_000 + load(timespec, 1))
 
     def wait_a_moment(self, spins: Var) -> None:
         """Spin, but now and then offer the core to a thread that has work."""
@@ -100,7 +109,7 @@ class _Runner(Loops):
     def run_tasks(self, thread: Index, begin: Index, end: Index, last: Index = -1) -> None:
         """Call the current launch's function."""
         function, bases, arguments, scratch, stride = (
-            load(self.team, word)
+            load(self.pool, word)
             for word in (
                 thread_pool.FUNCTION,
                 thread_pool.BASES,
@@ -148,54 +157,93 @@ def _has_tasks(share: Expr) -> Expr:
 
 
 def _lead(isa: InstructionSet) -> tirx.PrimFunc:
-    code = _Runner(isa, ("threads", "launches", "count", "bases", "scratch", "stride"))
-    _, threads, launches, count, bases, scratch, stride = code.parameters
-    table = llvm.words(code, "launches", launches)
+    code = _Runner(isa, ("threads", "rows", "count", "bases", "scratch", "stride"))
+    _, threads, rows, count, bases_at, scratch, stride = code.parameters
+    table, bases = llvm.words(code, "rows", rows), llvm.words(code, "bases", bases_at)
     for word, value in (
-        (thread_pool.BASES, bases),
+        (thread_pool.BASES, bases_at),
         (thread_pool.SCRATCH, scratch),
         (thread_pool.SCRATCH_STRIDE, stride),
     ):
-        code.store(code.team, word, value)
+        code.store(code.pool, word, value)
     code.emit(code.atomic("set", thread_pool.FAILED, 0))
     code.emit(code.atomic("add", thread_pool.ACTIVE, 1))
-    spins = code.counter("spins")
-    with (
-        code.loop("launch", count) as number,
-        code.when(code.atomic("get", thread_pool.FAILED) < 1),
-    ):
-        row = number * launcher.ROW
-        base = load(llvm.words(code, "bases", bases), load(table, row + launcher.TASKS_BASE))
-        place = llvm.words(code, "place", base + load(table, row + launcher.TASKS_OFFSET))
-        tasks = code.let("tasks", load(place, 0))
-        code.store(code.team, thread_pool.FUNCTION, load(table, row + launcher.FUNCTION))
-        code.store(code.team, thread_pool.ARGUMENTS, load(table, row + launcher.ARGUMENTS))
-        with code.when(tirx.min(tasks, threads) < 2):
-            code.run_tasks(0, 0, tasks)
+    spins, at, deadline = map(code.counter, ("spins", "at", "deadline"))
+    code.store(at, 0, load(code.pool, thread_pool.RESUME))
+    code.store(code.pool, thread_pool.RESUME, index(0))
+    with code.repeat_while(load(at, 0) < count):
+        row = code.let("row", load(at, 0) * thread_pool.ROW)
+        words = [code.let("word", load(table, row + word)) for word in range(thread_pool.ROW)]
+        with code.when(words[thread_pool.FUNCTION] < len(thread_pool.MARKERS)):
+            _follow_marker(code, words, bases, at, deadline, count)
         with code.otherwise():
-            code.emit(code.atomic("set", thread_pool.UNFINISHED, tasks))
-            with code.loop("thread", threads) as thread:
-                begin, end = (tirx.truncdiv(tasks * t, threads) for t in (thread, thread + 1))
-                code.emit(code.atomic("set", _share(thread), (begin << index(32)) + end))
-            code.drain(0, threads)
-            with code.repeat_while(code.atomic("get", thread_pool.UNFINISHED) > 0):
-                code.wait_a_moment(spins)
+            _launch(code, words, bases, threads, spins)
+            with code.when(code.atomic("get", thread_pool.FAILED) > 0):
+                code.store(at, 0, count)
+        code.store(at, 0, load(at, 0) + 1)
     code.emit(code.atomic("add", thread_pool.ACTIVE, -1))
     return code.function()
+
+
+def _launch(code: _Runner, row: Sequence[Expr], bases: Var, threads: Expr, spins: Var) -> None:
+    place = load(bases, row[thread_pool.TASKS_BASE]) + row[thread_pool.TASKS_OFFSET]
+    tasks = code.let("tasks", load(llvm.words(code, "place", place), 0))
+    for word in (thread_pool.FUNCTION, thread_pool.ARGUMENTS):
+        code.store(code.pool, word, row[word])
+    with code.when(tirx.min(tasks, threads) < 2):
+        code.run_tasks(0, 0, tasks)
+    with code.otherwise():
+        code.emit(code.atomic("set", thread_pool.UNFINISHED, tasks))
+        with code.loop("thread", threads) as thread:
+            begin, end = (tirx.truncdiv(tasks * t, threads) for t in (thread, thread + 1))
+            code.emit(code.atomic("set", _share(thread), (begin << index(32)) + end))
+        code.drain(0, threads)
+        with code.repeat_while(code.atomic("get", thread_pool.UNFINISHED) > 0):
+            code.wait_a_moment(spins)
+
+
+def _follow_marker(
+    code: _Runner, row: Sequence[Expr], bases: Var, at: Var, deadline: Var, count: Expr
+) -> None:
+    """Do what `plan.nesting` says of a marker. A jump sets `at` to the row to go on after."""
+    arguments, target = (
+        llvm.words(code, "arguments", row[thread_pool.ARGUMENTS]),
+        row[thread_pool.TARGET],
+    )
+
+    def is_one_of(*markers: str) -> Expr:
+        codes = (index(thread_pool.MARKERS.index(marker)) for marker in markers)
+        return tirx.any(*(tirx.EQ(row[thread_pool.FUNCTION], each) for each in codes))
+
+    def operand(position: int, dtype: str) -> Var:
+        address = load(bases, load(arguments, 2 * position)) + load(arguments, 2 * position + 1)
+        return code.pointer(expr.buffer("operand", 1, dtype), address)
+
+    with code.when(is_one_of("enter")):
+        code.store(operand(0, "int64"), 0, index(0))
+    with code.when(is_one_of("loop")):
+        done, trips = operand(0, "int64"), operand(1, "int64")
+        with code.when(load(done, 0) >= load(trips, 0)):
+            code.store(at, 0, target)
+        code.store(done, 0, load(done, 0) + 1)
+    with code.when(is_one_of("while", "if")), code.when(load(operand(0, "uint8"), 0) < 1):
+        code.store(at, 0, target)
+    with code.when(is_one_of("repeat", "else")):
+        code.store(at, 0, target)
+    with code.when(is_one_of("repeat")):
+        now = code.now(index(_COARSE_CLOCK))
+        with code.when(load(deadline, 0) < 1):
+            code.store(deadline, 0, now + _PAUSE_NS)
+        with code.when(now > load(deadline, 0)):
+            code.store(code.pool, thread_pool.RESUME, target + 1)
+            code.store(at, 0, count)
 
 
 def _follow(isa: InstructionSet) -> tirx.PrimFunc:
     code = _Runner(isa, ("thread", "threads", "clock", "patience"))
     _, thread, threads, clock, patience = code.parameters
     spins, now, deadline = map(code.counter, ("spins", "now", "deadline"))
-    timespec = code.local("timespec", 2, "int64")
-
-    def read_clock() -> None:
-        address = tirx.address_of(load(timespec, 0))
-        code.emit(tirx.call_extern("int32", "clock_gettime", clock.astype("int32"), address))
-        code.store(now, 0, load(timespec, 0) * 1_000_000_000 + load(timespec, 1))
-
-    read_clock()
+    code.store(now, 0, code.now(clock))
     code.store(deadline, 0, load(now, 0) + patience)
     worked = code.counter("worked")
     with code.repeat_while(load(now, 0) < load(deadline, 0)):
@@ -204,7 +252,7 @@ def _follow(isa: InstructionSet) -> tirx.PrimFunc:
             code.store(worked, 0, index(1))
         code.wait_a_moment(spins)
         with code.when(tirx.EQ(load(spins, 0) % _SPINS_PER_YIELD, index(0))):
-            read_clock()
+            code.store(now, 0, code.now(clock))
             with code.when(load(worked, 0) + code.atomic("get", thread_pool.ACTIVE) > 0):
                 code.store(deadline, 0, load(now, 0) + patience)
                 code.store(worked, 0, index(0))

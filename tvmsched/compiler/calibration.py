@@ -16,13 +16,14 @@ from schedules import hardware
 from tvmsched.codegen import cache
 from tvmsched.compiler import driver
 from tvmsched.errors import DeviceError, InputError
-from tvmsched.model.specialiser import CallSignature, Specialiser
+from tvmsched.model.specialiser import Specialiser
 from tvmsched.partition import costs
 from tvmsched.partition.costs import Speed
 from tvmsched.partition.placer import Constraints
 from tvmsched.runtime.devices.machine import Machine
 from tvmsched.runtime.formats.saved import Request, Source
 from tvmsched.runtime.plan import HOST, Fault, FaultError, Plan, Shape, is_cpu, signature
+from tvmsched.runtime.plan.signature import CallSignature
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 40
 _LINKS = 32
@@ -83,29 +84,33 @@ class Calibrator:
     def _run(
         self, source: Source, device: str, shapes: Sequence[Shape], fallback: str | None
     ) -> tuple[Plan, list[float], float]:
-        """A plan for the device, each step's time, and the time of a whole call."""
-        request = Request((device,), fallback=fallback)
+        """Return a plan for the device, each step's time, and the time of a whole call."""
+        request, stored = (
+            Request((device,), fallback=fallback),
+            signature.as_stored(source.inputs, source.state),
+        )
         threads = self._machine.threads(device if is_cpu(device) else HOST)
-        constraints, case = (
+        constraints, call = (
             Constraints(request, source.nodes, threads),
             CallSignature(tuple(shapes)),
         )
         runner = Specialiser(source, constraints, driver.compiler(source), is_quiet=True)
         for integer in (1, 0):
-            arrays = [
-                signature.made_up(x, s, integer) for x, s in zip(source.inputs, shapes, strict=True)
-            ]
+            arrays = [signature.made_up(x, s, integer) for x, s in zip(stored, shapes, strict=True)]
             with contextlib.suppress(InputError):
-                runner.run(case, arrays)
+                runner.run(call, arrays)
                 break
         else:
             raise InputError("measure=True found no inputs that the model accepts: leave it off")
         calls: list[float] = []
         while len(calls) < _FEWEST_RUNS or (sum(calls) < _SECONDS and len(calls) < _MOST_RUNS):
             began = time.perf_counter()
-            runner.run(case, arrays)
+            runner.run(call, arrays)
             calls.append(time.perf_counter() - began)
-        plan, seconds, _ = runner.timed(case, arrays, max(len(calls) // 2, _FEWEST_RUNS))
+        plan, seconds, _ = runner.timed(
+            lambda spans: runner.run(call, arrays, spans=spans)[1],
+            max(len(calls) // 2, _FEWEST_RUNS),
+        )
         # Whatever else the machine does only ever adds time.
         return plan, seconds, float(np.quantile(calls, 0.25))
 
@@ -117,17 +122,17 @@ class Calibrator:
             source = driver.read(expr.Function(inputs, outputs))
             return self._run(source, device, next(signature.likely_shapes(source.inputs)), None)
 
-        def product(x: expr.Expr, size: int) -> expr.Expr:
+        def matmul(x: expr.Expr, size: int) -> expr.Expr:
             return x @ np.full((size, size), 1 / size, np.float32)
 
-        chain = [product(expr.var("x", shape=(1, 4)), 4)]
+        chain = [matmul(expr.var("x", shape=(1, 4)), 4)]
         for _ in range(_LINKS):
-            chain.append(product(chain[-1], 4))
+            chain.append(matmul(chain[-1], 4))
         (_, alone, short), (_, _, long) = run(chain[0]), run(chain[-1])
         launch, waiting = max((long - short) / _LINKS, _LEAST_LAUNCH), max(alone)
-        for scale in (1, 4, 8):  # larger, until the product dwarfs the cost of timing it
+        for scale in (1, 4, 8):  # larger, until the matmul dwarfs the cost of timing it
             a, b = expr.var("a", shape=(384 * scale, 384 * scale)), expr.var("b", shape=scale << 20)
-            plan, seconds, _ = run(product(a, 384 * scale), b + b, b)
+            plan, seconds, _ = run(matmul(a, 384 * scale), b + b, b)
             kernels = [(x, t) for x, t in zip(plan.steps, seconds, strict=True) if x.launches]
             (dense, dense_time), (sparse, sparse_time) = kernels
             if dense_time > 10 * waiting or is_cpu(device) or dense_time > 1e-3:
@@ -140,7 +145,7 @@ class Calibrator:
         size, copying = map(sum, zip(*copies, strict=True))
         bandwidth = sparse.work.moved / max(sparse_time - waiting, sparse_time / 2)
         computing = max(dense_time - waiting - dense.work.moved / bandwidth, dense_time / 2)
-        figures = dense.work.products / computing / 1e9, bandwidth / 1e9, launch * 1e6
+        figures = dense.work.contractions / computing / 1e9, bandwidth / 1e9, launch * 1e6
         return Speed(*figures, size / copying / 1e9, waiting * 1e6)
 
     def _measure(self, device: str, shapes: Sequence[Shape], speed: Speed) -> Speed:

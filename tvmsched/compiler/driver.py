@@ -1,4 +1,4 @@
-"""From a Source to a Plan, through the disk cache."""
+"""Turns a Source into a Plan, through the disk cache. `pipeline` lists the passes."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ from schedules import hardware
 from tvmsched.codegen import cache
 from tvmsched.errors import ModelError, NodeError, UnsupportedError
 from tvmsched.frontends import custom
-from tvmsched.model.specialiser import CallSignature, Compile
+from tvmsched.model import Declared
+from tvmsched.model.specialiser import Compile
 from tvmsched.partition.costs import Speeds
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Plan
+from tvmsched.runtime.plan.signature import CallSignature
 
 if TYPE_CHECKING:
     from tvmsched.graph.graph import Graph
 
 Progress = Callable[[int, int | None], None]
-"""Told how many kernels are compiled, and of how many once that is known."""
+"""This is told how many kernels are compiled, and of how many once that is known."""
 
-# A model's plans are numbered in the cache, and each is tried in turn. Any more go by their case.
+# A model's plans are numbered in the cache, and each is tried in turn. Any more go by their call.
 _MOST_VARIANTS = 8
 
 
@@ -50,45 +52,53 @@ def read(model: object) -> Source:
     return reader.read(model, [cache.folder(), None])
 
 
-def _to_graph(source: Source, case: CallSignature, is_general: bool) -> Graph:
+def declared() -> Declared:
+    from tvmsched.frontends.onnx import declared
+
+    return declared
+
+
+def _to_graph(source: Source, call: CallSignature, is_general: bool) -> Graph:
     if source.language == "tc":
         from tvmsched.frontends.tc.program import to_graph
 
-        return to_graph(source, case.shapes)
+        return to_graph(source, call.shapes)
     from tvmsched.frontends.onnx import program
 
-    return program.to_graph(source, case, is_general=is_general)
+    return program.to_graph(source, call, is_general=is_general)
 
 
 def compiler(
     source: Source, speeds: Speeds | None = None, progress: Progress = lambda done, total: None
 ) -> Compile:
-    """Without `speeds`, a node that has several options takes the first."""
+    """Return a source's compiler. Without `speeds`, each node takes its first option."""
     cpu = hardware.host_cpu()
     if source.language not in ("onnx", "relay", "tc"):
         raise ModelError(f"{source.name} holds a {source.language} model: upgrade tvmsched")
 
-    def compile_for(case: CallSignature, placer: Placer) -> Plan:
+    def compile_for(call: CallSignature, placer: Placer, is_usable: Callable[[Plan], bool]) -> Plan:
         constraints, request = placer.constraints, placer.constraints.request
-        shapes = None if case.part else case.shapes
+        shapes = None if call.subgraph else call.shapes
         prices = {name: speeds(name, shapes) for name in placer.priced()} if speeds else {}
         is_fitted = prices or request.budgets
         machine = constraints.machine.description if is_fitted else constraints.machine.targets
         faults = [(x.device, x.cause, x.nodes, x.held) for x in placer.faults]
-        # Budgets and measured times hold for one set of sizes.
-        is_general = not (request.budgets or any(speed.kernels for speed in prices.values()))
+        # Budgets and measured times hold for one set of sizes, but state has new ones at each step.
+        is_general = bool(source.state) or not (
+            request.budgets or any(speed.kernels for speed in prices.values())
+        )
         is_general &= source.language != "tc"
         # The weights' values don't affect the code, and the program holds their types.
-        model = source.language, source.inputs, case.part
-        placing = case.for_stream, machine, prices, constraints.key, faults, source.nodes
+        model = source.language, source.inputs, source.state, call.subgraph
+        placing = call.for_stream, machine, prices, constraints.key, faults, source.nodes
         family = cache.key(source.program, *model, cpu, *placing)
         # Nothing tells whether a user's function is the same as before. Its kernels are still kept.
         is_cached = not custom.is_among(node.operator for node in source.nodes)
-        for variant in (*range(_MOST_VARIANTS * is_general), case):
+        for variant in (*range(_MOST_VARIANTS * is_general), call):
             key = cache.key(family, variant)
             if not (entry := is_cached and cache.get(key)):
                 break
-            if case.served_by(plan := Plan.decode(*entry)) is not None:
+            if is_usable(plan := Plan.decode(*entry)):
                 return plan
 
         progress(0, None)
@@ -98,11 +108,11 @@ def compiler(
 
         try:
             with assuming():
-                graph = _to_graph(source, case, is_general)
-                plan = pipeline.build_plan(graph, cpu, placer, prices, case.for_stream, progress)
+                graph = _to_graph(source, call, is_general)
+                plan = pipeline.build_plan(graph, cpu, placer, prices, call.for_stream, progress)
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
-        plan = replace(plan, for_stream=case.for_stream)
+        plan = replace(plan, for_stream=call.for_stream)
         if is_cached:
             cache.put(key, *plan.encode())
         cache.trim()

@@ -1,13 +1,26 @@
-"""From a Graph to a Plan: place, simplify, fuse, schedule each kernel, generate code."""
+"""Turns a Graph into a Plan. These are the passes, in order:
+
+1. `fold_batch_norm` folds it into the convolution before it.
+2. `to_dataflow` gives each operator its tensor expression.
+3. `_supported` and `Optimiser` choose each node's device.
+4. `fuse` groups the operators into kernels.
+5. `linearise` lays loops and branches out in line.
+6. `Planner` schedules each kernel, and adds the buffers and the copies.
+7. `codegen` compiles each function.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from schedules.hardware import Cpu, Gpu
 from topi_ext import sizes
@@ -15,21 +28,24 @@ from tvmsched.codegen import llvm, runner
 from tvmsched.compiler.planner import Cache, Function, Planner
 from tvmsched.errors import DeviceError, UnsupportedError, reason
 from tvmsched.graph.graph import Graph
-from tvmsched.graph.operators import Dataflow, Kind, Operator, to_dataflow
+from tvmsched.graph.operators import Dataflow, Kind, Operator, Value, to_dataflow
 from tvmsched.graph.passes.batch_norm import fold_batch_norm
 from tvmsched.graph.passes.fusion import AtOnce, Kernel, fuse
+from tvmsched.graph.passes.linearise import Instruction, Line, Marker, Store, linearise
 from tvmsched.partition.automatic import Decision, Optimiser, Piece
 from tvmsched.partition.costs import Speed
 from tvmsched.partition.placer import Placer
-from tvmsched.runtime.execution.context import Layout
 from tvmsched.runtime.host import cpu as host
-from tvmsched.runtime.plan import HOST, Fault, FaultError, Plan, Result, Step, Work, is_cpu
+from tvmsched.runtime.plan import HOST, Fault, FaultError, Origin, Plan, Result, Step, Work, is_cpu
 from tvmsched.runtime.plan.sizing import Sizing
 
 Progress = Callable[[int, int], None]
-"""Told how many kernels have their code, and of how many."""
+"""This is told how many kernels have their code, and of how many."""
+_Analyse = Callable[[Callable[[Origin], object]], Dataflow]
 
 _MOST_COMPILE_THREADS = 8
+# State that grows is placed as if it were this many times larger, which it soon is.
+_GROWTH = 64
 
 
 def build_plan(
@@ -40,36 +56,52 @@ def build_plan(
     for_stream: bool,
     progress: Progress,
 ) -> Plan:
-    """`speeds` has the devices that some node must choose between.
+    """Return the plan. `speeds` has the devices that some node must choose between.
 
     If there is no code for some of a GPU's kernels, it raises a FaultError that names them all.
     """
-    flow, placer = _supported(graph, placer)
-    budgets, kept = placer.constraints.request.budgets, Cache()
+    analyse = _analyser(graph)
+    flow, placer = _supported(analyse, placer)
+    budgets, cache = placer.constraints.request.budgets, Cache()
     if not (speeds or budgets):
-        return _Draft(graph, flow, Decision(placer, []), cpu, kept).compiled(progress)
-    optimiser = Optimiser(_pieces(flow, placer), placer, speeds)
+        return _Draft(graph, flow, Decision(placer, []), cpu, cache).compiled(progress)
+    optimiser = Optimiser(_pieces(graph, flow, placer), placer, speeds)
+    doubled = False
     while True:
         decision = optimiser.decide(for_stream=for_stream)
-        flow = to_dataflow(fold_batch_norm(graph, decision.placer.device_of))
-        needs = _Draft(graph, flow, decision, cpu, kept).footprints() if budgets else {}
+        flow = analyse(decision.placer.device_of)
+        needs = _Draft(graph, flow, decision, cpu, cache).footprints(doubled) if budgets else {}
         if not (over := [device for device, size in needs.items() if size > budgets[device]]):
-            return _Draft(graph, flow, decision, cpu, kept).compiled(progress)
-        for device in over:
+            return _Draft(graph, flow, decision, cpu, cache).compiled(progress)
+        # State that has outgrown a budget gets room to double, or each step would be placed anew.
+        was_doubled, doubled = doubled, bool(graph.state) and all(map(optimiser.movable, over))
+        for device in over if doubled or not was_doubled else ():
             optimiser.tighten(device, needs[device])
 
 
-def _varying(flow: Dataflow) -> list[Operator]:
-    return [operator for operator in flow.operators if not operator.results[0].constant]
+def _analyser(graph: Graph) -> _Analyse:
+    """Return what gives a graph's dataflow. Placements that fold the same batch norms share one."""
+    flows: dict[object, Dataflow] = {}
+
+    def shape(folded: Graph) -> object:
+        bodies = (body for control in folded.controls.values() for body in control.bodies)
+        return *(folded.origins.get(x.var) for x in folded.bindings), *map(shape, bodies)
+
+    def analyse(device_of: Callable[[Origin], object]) -> Dataflow:
+        if (key := shape(folded := fold_batch_norm(graph, device_of))) not in flows:
+            flows[key] = to_dataflow(folded)
+        return flows[key]
+
+    return analyse
 
 
-def _supported(graph: Graph, placer: Placer) -> tuple[Dataflow, Placer]:
+def _supported(analyse: _Analyse, placer: Placer) -> tuple[Dataflow, Placer]:
     """Bar each operator that a call must compute from the devices that can't do it."""
     targets = placer.constraints.machine.targets
     while True:
-        flow = to_dataflow(fold_batch_norm(graph, lambda node, p=placer: p.choose(node).options))  # type: ignore[misc]
+        flow = analyse(lambda node, p=placer: p.choose(node).options)  # type: ignore[misc]
         refused: dict[tuple[str, str], dict[str, None]] = {}
-        for operator in _varying(flow):
+        for operator in flow.computed():
             for device in placer.choose(operator.origins[0]).options:
                 if isinstance(gpu := targets.get(device), Gpu) and (why := _refusal(operator, gpu)):
                     names = refused.setdefault((device, f"{device} {why}"), {})
@@ -81,7 +113,7 @@ def _supported(graph: Graph, placer: Placer) -> tuple[Dataflow, Placer]:
 
 
 def _refusal(operator: Operator, gpu: Gpu) -> str | None:
-    if operator.kind is Kind.OPAQUE:
+    if operator.kind is Kind.OPAQUE and not operator.control:
         return f"does not support {operator.origins[-1].operator}, whose loops are serial"
     dtypes = {value.dtype for value in (*operator.operands, *operator.results)}
     return next((f"does not support {dtype}" for dtype in gpu.lacks if dtype in dtypes), None)
@@ -92,44 +124,85 @@ def _at_once(placer: Placer, options: Mapping[Operator, Sequence[str]]) -> AtOnc
     return lambda a, b: len({processor(x) for x in (*options[a], *options[b])}) > 1
 
 
-def _pieces(flow: Dataflow, placer: Placer) -> list[Piece]:
-    """The inputs, and then the kernels that operators with the same options would fuse into."""
-    choices = {operator: placer.choose(operator.origins[0]) for operator in _varying(flow)}
-    pieces = [Piece(sizes.example(value.nbytes)) for value in flow.inputs]
+def _pieces(graph: Graph, flow: Dataflow, placer: Placer) -> list[Piece]:
+    """Return the inputs, and then the kernels that operators of the same options fuse into."""
+    choices = {operator: placer.choose(operator.origins[0]) for operator in flow.computed()}
+    # State is neither brought from the host nor returned to it.
+    resident = {update.input for update in graph.state.values()}
+    named = zip(graph.input_names, flow.inputs, strict=True)
+    pieces = [Piece(sizes.example(x.nbytes) * (name not in resident)) for name, x in named]
+    returned = {
+        x
+        for name, x in zip(graph.output_names, flow.results, strict=False)
+        if name not in graph.state
+    }
+    returned.update(flow.results[len(graph.outputs) :])
     makers = {value: i for i, value in enumerate(flow.inputs)}
     labels = {operator: (x.options, x.is_pinned) for operator, x in choices.items()}
     at_once = _at_once(placer, {operator: x.options for operator, x in choices.items()})
-    for kernel in fuse(flow, labels, at_once):
-        if kernel.anchor in choices:
+    for each, within in linearise(flow, lambda body: fuse(body, labels, at_once)).items():
+        if not isinstance(each, Kernel):
+            pairs = {each.variable: each.source} if isinstance(each, Store) else each.defines
+            makers |= {value: makers[source] for value, source in pairs.items() if source in makers}
+        elif each.anchor in choices:
+            repeats = math.prod(x.control.trips for x in within if x.control)
             piece = Piece(
-                sizes.example(sum(value.nbytes for value in kernel.results)),
-                kernel.origins,
-                kernel.anchor.origins[0],
-                Work(*sizes.examples(kernel.work)),
-                sum(value.nbytes for value in kernel.operands if value.constant),
-                [makers[value] for value in kernel.operands if not value.constant],
-                any(value in flow.results for value in kernel.results),
+                sizes.example(sum(value.nbytes for value in each.results)),
+                each.origins,
+                each.anchor.origins[0],
+                Work(*sizes.examples(each.work)),
+                sum(value.nbytes for value in each.operands if value.constant),
+                [makers[value] for value in each.operands if value in makers],
+                not returned.isdisjoint(each.results),
+                repeats,
+                _GROWTH if each.anchor.extends else repeats,
             )
-            makers |= dict.fromkeys(kernel.results, len(pieces))
+            makers |= dict.fromkeys(each.results, len(pieces))
             pieces.append(piece)
     return pieces
 
 
 class _Draft:
-    """A placed graph. It can be asked for its footprints, or for its plan, once."""
+    """A draft is a placed graph. It can be asked for its footprints, or for its plan, once."""
 
     def __init__(
-        self, graph: Graph, flow: Dataflow, decision: Decision, cpu: Cpu, kept: Cache
+        self, graph: Graph, flow: Dataflow, decision: Decision, cpu: Cpu, cache: Cache
     ) -> None:
         self._graph, self._flow, self._decision, self._cpu = graph, flow, decision, cpu
         self._placer, self._machine = decision.placer, decision.placer.constraints.machine
-        self._devices = {x: self._placer.device_of(x.origins[0]) for x in _varying(flow)}
+        self._devices = {x: self._placer.device_of(x.origins[0]) for x in flow.computed()}
         at_once = _at_once(self._placer, {x: [device] for x, device in self._devices.items()})
-        self._steps = {kernel: self._step(kernel) for kernel in fuse(flow, self._devices, at_once)}
+        self._steps = self._placed(linearise(flow, lambda body: fuse(body, self._devices, at_once)))
         request = self._placer.constraints.request
-        self._planner = Planner(flow, self._steps, cpu, self._machine.targets, kept, request)
-        self._formulas = kept.formulas
+        self._planner = Planner(flow, self._steps, cpu, self._machine.targets, cache, request)
+        self._formulas = cache.formulas
         self._faults: list[Fault] = []
+
+    def _placed(self, line: Line) -> dict[Instruction, Step]:
+        """Give each instruction its step. A variable lives where a body computes its values."""
+        steps: dict[Instruction, Step] = {x: self._step(x) for x in line if isinstance(x, Kernel)}
+        makers: dict[tuple[Value, Operator], Step] = {}
+        first: dict[Operator, str] = {}
+        for kernel, step in steps.items():
+            if isinstance(kernel, Kernel) and kernel.anchor in self._devices:
+                makers |= {(x, owner): step for x in kernel.results for owner in line[kernel]}
+                first = dict.fromkeys(line[kernel], step.device) | first
+        stores = [(x, line[x][-1]) for x in line if isinstance(x, Store)]
+        homes = {
+            x.variable: makers[x.source, owner]
+            for x, owner in stores
+            if (x.source, owner) in makers
+        }
+        for each, within in ((x, within) for x, within in line.items() if x not in steps):
+            owner = within[-1]
+            device = first.get(owner, self._devices[owner])
+            if isinstance(each, Marker):
+                steps[each] = Step(device if is_cpu(device) else HOST)
+            elif isinstance(each, Store):
+                device = homes[each.variable].device if each.variable in homes else device
+                work = Work(0, 0, 2 * each.source.nbytes)
+                steps[each] = Step(device, "keeps a value of its body", owner.origins, work)
+        return {each: steps[each] for each in line}
 
     def _step(self, kernel: Kernel) -> Step:
         placer, device = self._placer, self._devices.get(kernel.anchor)
@@ -143,13 +216,13 @@ class _Draft:
         return Step(device, choice.reason, origins, kernel.work, faults=faults)
 
     @contextlib.contextmanager
-    def _blaming(self, kernel: Kernel) -> Iterator[None]:
+    def _blaming(self, kernel: Instruction) -> Iterator[None]:
         step = self._steps[kernel]
         try:
             yield
         except Exception as error:  # TVM raises many types, each meaning that it can't
             if is_cpu(step.device):
-                nodes = ", ".join(f"{node.name!r} ({node.operator})" for node in kernel.origins)
+                nodes = ", ".join(f"{node.name!r} ({node.operator})" for node in step.origins)
                 why = f"cannot generate code for {nodes}: {reason(error)}"
                 raise UnsupportedError(why) from error
             detail = str(error) if isinstance(error, DeviceError) else reason(error)
@@ -157,24 +230,26 @@ class _Draft:
             why = f"{step.device} cannot build a kernel: {detail}"
             self._faults.append(Fault(step.device, "build", why, names, names))
 
-    def _schedule(self, kernel: Kernel) -> Sequence[Function]:
+    def _schedule(self, kernel: Instruction) -> Sequence[Function]:
         with self._blaming(kernel):
             return self._planner.add(kernel, self._steps[kernel])
         self._planner.skip(kernel)
         return ()
 
-    def footprints(self) -> dict[str, int]:
+    def footprints(self, doubled: bool) -> dict[str, int]:
         for kernel in self._steps:
             self._schedule(kernel)
-        layout, budgets = (
-            Layout(self._plan({}), self._machine),
-            self._placer.constraints.request.budgets,
-        )
-        return {name: layout.footprint(name) for name in budgets if name in self._machine.devices}
+        plan, budgets = self._plan({}), self._placer.constraints.request.budgets
+        example = plan.sizing.match(self._graph.example)
+        assert example is not None
+        needs = self._machine.footprints(plan, example, budgets)
+        for x in (x for x in plan.results if doubled and x.extends and x.device in needs):
+            needs[x.device] += math.prod(map(example, x.shape)) * np.dtype(x.dtype).itemsize
+        return needs
 
     def compiled(self, progress: Progress) -> Plan:
         codes: dict[str, Future[Any]] = {}
-        pending: deque[tuple[Kernel, list[Future[Any]]]] = deque()
+        pending: deque[tuple[Instruction, list[Future[Any]]]] = deque()
         # LLVM and nvcc run without the GIL, beside the scheduling of later kernels.
         workers = ThreadPoolExecutor(min(host.usable_cores(), _MOST_COMPILE_THREADS))
         try:
@@ -197,23 +272,43 @@ class _Draft:
             workers.shutdown(cancel_futures=True)
         return self._plan(codes)
 
+    def _results(self) -> list[Result]:
+        graph, flow, planner, results = self._graph, self._flow, self._planner, []
+        inputs = dict(zip(graph.input_names, flow.inputs, strict=True))
+        appended = {x.results[0]: x.extends for x in flow.operators if x.extends}
+        for name, value in zip(
+            itertools.chain(graph.output_names, itertools.repeat("")), flow.results, strict=False
+        ):
+            state = graph.state[name].input if name in graph.state else ""
+            extends = inputs.get(state) is appended.get(value, value)
+            # State that is passed on unchanged stays where it is read.
+            device = planner.writers.get(value) or next(
+                iter(planner.readers[value] if extends else ()), HOST
+            )
+            results.append(Result(name, value.dtype, value.shape, device, state, extends))
+        return results
+
     def _plan(self, codes: Mapping[str, Future[Any]]) -> Plan:
         if self._faults:
             raise FaultError(*self._faults)
-        (planner := self._planner).finish()
+        graph, planner, results = self._graph, self._planner, self._results()
+        inputs = set(self._flow.inputs)
+        planner.finish(
+            [i for i, x in enumerate(results) if x.extends and self._flow.results[i] in inputs]
+        )
         made = {symbol: future.result() for symbol, future in codes.items()}
         plan = Plan(
             isa=self._cpu.isa.name,
             targets=self._machine.targets,
             placed_by=self._placer.constraints.key,
-            for_stream=False,
             remarks=self._decision.remarks,
             faults=self._placer.faults,
-            part=self._graph.part,
+            subgraph=graph.subgraph,
+            inputs=graph.input_names,
             sizing=Sizing(()),
             continuation=self._graph.continuation,
             input_shapes=[value.shape for value in self._flow.inputs],
-            results=[Result(value.dtype, value.shape) for value in self._flow.results],
+            results=results,
             checks=[check for _, check in self._graph.checks],
             buffers=planner.buffers,
             setup=planner.setup,

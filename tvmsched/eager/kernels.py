@@ -1,4 +1,4 @@
-"""One operator as a compiled model, ready to run on tensors where they are."""
+"""Compiles one operator as a model, ready to run on tensors where they are."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ from tvmsched.frontends.ops import table
 from tvmsched.frontends.ops.writer import Writer
 from tvmsched.model import Model
 from tvmsched.model.recent import Recent
-from tvmsched.model.specialiser import CallSignature
-from tvmsched.runtime.execution import resident
 from tvmsched.runtime.host import memory
-from tvmsched.runtime.plan import FaultError, Origin, is_cpu
+from tvmsched.runtime.plan import Origin, Result, is_cpu
+from tvmsched.runtime.plan.signature import CallSignature
 
 Stored = tuple[Any, Kind]
 _MOST_MODELS, MOST_KERNELS = 512, 2048
@@ -28,18 +27,18 @@ _MOST_MODELS, MOST_KERNELS = 512, 2048
 class Primitive(NamedTuple):
     name: str
     definition: Callable[..., Any]
-    """From a Writer, the list of operands and the attributes to a result, or a list of them."""
+    """This takes a Writer, the list of operands and the attributes, and returns the results."""
     attributes: tuple[Any, ...] = ()
     numbers: tuple[int, ...] = ()
-    """They follow the operands as one more, so that other values need no other code."""
+    """These follow the operands as one more, so that other values need no other code."""
     is_general: bool = True
-    """Whether the definition is the same for all sizes."""
+    """If so, the definition is the same for all sizes."""
 
     def write(self, g: Writer, operands: Sequence[table.Tensor]) -> list[table.Tensor]:
         return table.flattened(self.definition(g, operands, *self.attributes))
 
     def gradient(self, position: int, heads: int = 1) -> Primitive:
-        """It takes the results' gradients, and then the operands."""
+        """Return the gradient's primitive, which takes the results' gradients, then operands."""
         own = self._replace(numbers=()), position, heads
         return self._replace(name=f"gradient of {self.name}", definition=_gradient, attributes=own)
 
@@ -53,7 +52,7 @@ def _gradient(
 def written(
     primitive: Primitive, kinds: Sequence[Kind]
 ) -> tuple[Writer, list[table.Tensor], list[table.Tensor]]:
-    """With its inputs and its results."""
+    """Write a primitive, and return the writer with its inputs and its results."""
     g = Writer()
     g.name = primitive.name
     inputs = [g.input("x", kind.shape, kind.dtype.name) for kind in kinds]
@@ -87,59 +86,30 @@ def _model(primitive: Primitive, kinds: Sequence[Kind], device: str) -> Model:
 
 
 class Kernel:
-    """A model on operands of certain kinds. Its results are on `device`."""
+    """A kernel is a model for operands of certain kinds. Its results are on `device`."""
 
     def __init__(
         self, model: Model, kinds: Sequence[Kind], device: str, numbers: tuple[int, ...] = ()
     ) -> None:
         self._specialiser, self._device = model._specialiser, device
-        self._more = [storage.upload(np.array(numbers, np.int64), device)] if numbers else []
-        self._kinds = kinds = [*kinds, *(kind for _, kind in self._more)]
-        self._case = case = CallSignature(tuple(kind.shape for kind in kinds), elements=numbers)
-        self._resident: resident.Resident | None = None
-        self.quick: tuple[Callable[[Sequence[int]], None], Kind, tuple[int, ...]] | None = None
-        """For a small one on a CPU: what runs it, its only result, and the addresses after that."""
-        if not is_cpu(device) and all(kind.device == device for kind in kinds):
-            self._resident = self._stay(model)
-        if self._resident is None:
-            self._ready = ready = self._specialiser.specialise(case)
-            plan = ready.executor.plan
-            is_plain = ready.is_small and not (plan.continuation or numbers or plan.results[1:])
-            if is_plain and all(map(is_cpu, (device, *(kind.device for kind in kinds)))):
-                tables = tuple(map(memory.address, ready.tables))
-                self.quick = ready.executor.run_alone, kind_of(*ready.results[0], device), tables
+        self._more = [storage.copied(np.array(numbers, np.int64), device)[0]] if numbers else []
+        shapes = (*(kind.shape for kind in kinds), *(each.shape for each in self._more))
+        self._call = CallSignature(shapes, elements=numbers)
+        ready = self._specialiser.specialise(self._call)
+        self.quick: tuple[Callable[[Sequence[int]], None], Kind, int] | None = None
+        """A small kernel on a CPU has here its runner, its one result and its table's address."""
+        plan = ready.executor.plan
+        is_plain = ready.is_small and not (plan.continuation or numbers or plan.results[1:])
+        if is_plain and all(map(is_cpu, (device, *(kind.device for kind in kinds)))):
+            kind = kind_of(tuple(ready.results[0].shape), ready.results[0].dtype, device)
+            self.quick = ready.run_inline, kind, memory.address(ready.table)
 
-    def _stay(self, model: Model) -> resident.Resident | None:
-        """If anything is amiss, the usual path through the host falls back and says why."""
-        own, device = self._specialiser, self._device
-        try:
-            plan, values = own.plan(self._case, [])
-            if not (plan.steps and resident.can_stay(plan, device)):
-                return None
-            weights, machine = model._source.weights, own.constraints.machine
-            return resident.Resident(plan, values, device, weights, machine, own.holdings[device])
-        except FaultError:
-            return None
+    def _allocate(self, result: Result, is_whole: bool) -> Any:
+        return storage.allocate(result.shape, result.dtype, self._device)
 
     def run(self, operands: Sequence[Any]) -> list[Stored]:
-        operands = [*operands, *(data for data, _ in self._more)]
-        if self._resident:
-            try:
-                return self._run_resident(self._resident, operands)
-            except FaultError:
-                self._resident = None
-        arrays = list(map(storage.download, operands, self._kinds))
-        results, _ = self._specialiser.run(self._case, arrays)
-        return [storage.upload(result, self._device) for result in results]
-
-    def _run_resident(self, there: resident.Resident, operands: Sequence[Any]) -> list[Stored]:
-        kinds = [kind_of(tuple(x.shape), x.dtype, self._device) for x in there.plan.results]
-        results = [(there.allocate(kind.size * kind.dtype.itemsize), kind) for kind in kinds]
-        there.run([*operands, *(data for data, _ in results)])
-        count = len(results) - len(there.plan.checks)
-        for check, result in zip(there.plan.checks, results[count:], strict=True):
-            check.verify(int(storage.download(*result)))
-        return results[:count]
+        results, _ = self._specialiser.run(self._call, [*operands, *self._more], self._allocate)
+        return [storage.stored(result, self._device) for result in results]
 
 
 @functools.lru_cache(MOST_KERNELS)

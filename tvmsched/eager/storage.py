@@ -1,26 +1,27 @@
-"""Where a tensor's elements are: a NumPy array on a CPU, and else the device's own memory."""
+"""An eager tensor's elements are in a NumPy array on a CPU, and elsewhere in a `ts.Array`."""
 
 from __future__ import annotations
 
-import functools
 import math
 import warnings
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tvmsched.errors import DeviceError, FallbackWarning
+from tvmsched.model.arguments import on_host
 from tvmsched.model.specialiser import depth_of_user
 from tvmsched.runtime import devices
-from tvmsched.runtime.devices.base import Queue
-from tvmsched.runtime.plan import HOST, Shape, is_cpu
+from tvmsched.runtime.devices import arrays
+from tvmsched.runtime.plan import HOST, Result, Shape, is_cpu
 
 
 @dataclass(frozen=True, eq=False)
 class Kind:
-    """All that choosing a kernel depends on. There is one of each, so it is quick to look up."""
+    """A kind has all that the choice of a kernel depends on. Each is unique, for quick look-ups."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -43,13 +44,8 @@ def kind_of(shape: Shape, dtype: Any, device: str, is_traced: bool = False) -> K
     return _KINDS.get(key) or _KINDS.setdefault(key, Kind(*key))
 
 
-@functools.cache
-def _queue(device: str) -> Queue:
-    return devices.device(device)._open()
-
-
 def present(device: Any) -> str:
-    """Its name, or with a warning the host's."""
+    """Return a device's name, or with a warning the host's if the device is absent."""
     found = devices.device(device)
     if not is_cpu(str(found)) and (why := found.why_absent):
         return fall_back(f"{found} is absent: {why}")
@@ -61,28 +57,27 @@ def fall_back(why: str) -> str:
     return HOST
 
 
-def upload(array: np.ndarray, device: str) -> tuple[Any, Kind]:
-    """It takes over `array`, which is contiguous."""
-    data: Any = array
+def allocate(shape: Sequence[int], dtype: str, device: str) -> arrays.Tensor:
+    """Return memory on a device, or with a warning on the host if the device has none."""
     if not is_cpu(device):
         try:
-            data = _queue(device).allocate(array.nbytes)
-            if array.size and (wait := _queue(device).upload(data, _bytes(array))):
-                wait()
+            return arrays.allocate(shape, dtype, devices.device(device))
         except DeviceError as error:
-            data, device = array, fall_back(str(error))
-    return data, kind_of(array.shape, array.dtype, device)
+            fall_back(str(error))
+    return on_host(Result("", dtype, shape))
 
 
-def download(data: Any, kind: Kind) -> np.ndarray:
-    """On a CPU it is no copy."""
-    if is_cpu(kind.device):
-        return data
-    array = np.empty(kind.shape, kind.dtype)
-    if array.size and (wait := _queue(kind.device).download(data, _bytes(array))):
-        wait()
-    return array
+def stored(data: arrays.Tensor, device: str) -> tuple[arrays.Tensor, Kind]:
+    """Return memory with its kind. On the host it counts as `device`'s, if that is a CPU."""
+    is_there = is_cpu(device) or isinstance(data, arrays.Array)
+    return data, kind_of(data.shape, data.dtype, device if is_there else HOST)
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+def copied(source: arrays.Tensor, device: str) -> tuple[arrays.Tensor, Kind]:
+    """Return a copy on a device, or with a warning on the host if the device fails."""
+    if not is_cpu(device):
+        try:
+            return stored(arrays.array(source, device), device)
+        except DeviceError as error:
+            fall_back(str(error))
+    return stored(source.numpy() if isinstance(source, arrays.Array) else source.copy(), device)

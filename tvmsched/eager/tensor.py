@@ -1,4 +1,4 @@
-"""The Tensor, and the functions of several."""
+"""Defines the Tensor, and the functions of several tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from tvmsched.eager import rules, storage, tape, values
 from tvmsched.eager.kernels import Primitive
 from tvmsched.eager.values import NUMBERS, apply, binary, on_host
-from tvmsched.errors import DeviceError, InputError
+from tvmsched.errors import InputError
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
@@ -20,7 +20,7 @@ from tvmsched.runtime.plan import HOST, Shape, is_cpu
 
 
 def _together(name: str, given: Sequence[Any]) -> tuple[str, list[Any]]:
-    """Their device, and all but Python's numbers as tensors."""
+    """Return the operands' device, and all but Python's numbers as tensors."""
     device = values.device_of(given, name)
     keep = [isinstance(x, Tensor) or type(x) in NUMBERS for x in given]
     return device, [x if kept else Tensor(x, device) for x, kept in zip(given, keep, strict=True)]
@@ -97,16 +97,16 @@ def _reduction(name: str) -> Callable[..., Tensor]:
 
 
 class Tensor(values.Value):
-    """An array on a device, which never changes. It is a copy of what it is made from."""
+    """A tensor is an array on a device that never changes. It is a copy of what it is made from."""
 
     __slots__ = ()
 
     def __new__(cls, array: Any, device: Any = None) -> Tensor:
         if isinstance(array, Tensor):
             return array.detach().to(device or array.device)
-        given = arrays.to_numpy(array)
-        copy = np.array(given, arrays.as_dtype(given.dtype), order="C")
-        return values.made(cls, *storage.upload(copy, storage.present(device or HOST)))
+        return values.made(
+            cls, *storage.copied(arrays.as_tensor(array), storage.present(device or HOST))
+        )
 
     def __reduce__(self) -> Any:
         return Tensor, (self.np(), self._kind.device)
@@ -140,7 +140,7 @@ class Tensor(values.Value):
         return self._kind.size
 
     def to(self, device: Any) -> Tensor:
-        """If that is absent, it goes to the CPU with a warning."""
+        """Return the tensor on a device, or with a warning on the CPU if that is absent."""
         return values.moved(self, storage.present(device))
 
     def cpu(self) -> Tensor:
@@ -150,7 +150,7 @@ class Tensor(values.Value):
         return self.to(devices.device("cuda", index))
 
     def numpy(self) -> Any:
-        """A copy."""
+        """Return a copy on the host."""
         return np.array(on_host(self), copy=is_cpu(self._kind.device) or None)
 
     def item(self) -> Any:
@@ -170,9 +170,7 @@ class Tensor(values.Value):
         return self.device.device_type, 0 if is_cpu(self._kind.device) else self.device.index
 
     def __dlpack__(self, **options: Any) -> Any:
-        if not is_cpu(self._kind.device):
-            raise DeviceError(f"{self.device} can't share its memory by DLPack: use .cpu()")
-        return on_host(self).__dlpack__(**options)
+        return self._elements().__dlpack__(**options)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -274,12 +272,12 @@ class Tensor(values.Value):
         return apply(rules.take(axis), self[tuple(items)], indices)
 
     def detach(self) -> Tensor:
-        """The same values, with no record of how they were made."""
+        """Return the same values, with no record of how they were made."""
         data = (None, (self,)) if self._kind.is_traced else self._data
         return values.made(Tensor, data, self._kind)
 
     def grad(self, *inputs: Tensor) -> Callable[..., Any]:
-        """A function from this tensor's gradient, by default ones, to each input's."""
+        """Return a function from this tensor's gradient, by default ones, to each input's."""
         for x in (self, *inputs):
             if not (inputs and isinstance(x, Tensor) and x.dtype.kind == "f"):
                 raise InputError("grad is of a float Tensor, by one or more others")

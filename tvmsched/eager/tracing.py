@@ -1,4 +1,4 @@
-"""`jit`: runs a function on tensors that have no values, and compiles what it did as one model."""
+"""`jit` runs a function on tensors that have no values, and compiles what it did as one model."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_TRACES = 64
 
 
 def _flattened(value: Any, tensors: list[Tensor]) -> Any:
-    """Its structure. The arrays in it are added to `tensors`."""
+    """Return a value's structure, and add the arrays in it to `tensors`."""
     if isinstance(value, Tensor | np.ndarray):
         tensors.append(as_tensor(value))
         return Tensor, None
@@ -55,7 +55,7 @@ def _operands(tensor: Tensor) -> Sequence[Tensor]:
 
 
 class _Trace:
-    """Tensors that the function read from elsewhere are its constants."""
+    """A trace is a function as a model. Tensors that it read from elsewhere are its constants."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class _Trace:
     def _backward(
         self, output: int, head: Tensor, operands: Sequence[Tensor], positions: Sequence[int]
     ) -> list[Tensor]:
-        """It is traced too, and computes again what it needs of the function."""
+        """Return the gradients, from a trace that computes again what it needs of the function."""
         root = self._outputs[output]
         if (trace := self._gradients.get(key := (output, *positions))) is None:
             stand_in = _stand_in(root._kind)
@@ -134,7 +134,7 @@ class Jitted:
 
     @property
     def placement(self) -> Placement:
-        """That of the latest call."""
+        """Return the placement of the latest call."""
         if self._latest is None:
             raise InputError(f"{self._name} is placed when it is first called")
         return self._latest.model.placement

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,37 +14,43 @@ from tvmsched.eager.storage import Kind, kind_of
 from tvmsched.eager.tape import Backward, Record, is_recording
 from tvmsched.errors import InputError
 from tvmsched.model.untraced import untraced
+from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.host.memory import address
-from tvmsched.runtime.plan import HOST, Shape, is_cpu
+from tvmsched.runtime.plan import HOST, Shape
 
-if TYPE_CHECKING:
-    from tvmsched.eager.tensor import Tensor
-
+T = TypeVar("T", bound="Value")
 NUMBERS = bool, int, float
 _new = object.__new__
 
 
 class Value:
-    """What a Tensor holds. In a trace, its data is the primitive and the operands that make it."""
+    """A Tensor holds this. In a trace, its data is the primitive and operands that make it."""
 
     __slots__ = "__weakref__", "_address", "_backward", "_data", "_first", "_kind", "_others"
     _address: int
     _data: Any
     _kind: Kind
-    _backward: Backward[Tensor] | None
+    _backward: Backward[Any] | None
     _first: Any
     _others: Any
-    """A tensor, or a tuple. A tuple for each link of a long chain would slow Python's collector."""
+    """This is a tuple, or one tensor: a tuple for each link of a chain would slow the collector."""
 
     @property
-    def _record(self) -> Record[Tensor] | None:
+    def _record(self) -> Record[Any] | None:
         if self._backward is None:
             return None
         others = self._others if type(self._others) is tuple else (self._others,)
         return self._backward, (self._first, *others)
 
+    def _elements(self) -> arrays.Tensor:
+        if self._kind.is_traced:
+            raise InputError(
+                "a tensor has no value while jit traces it: return it from the function"
+            )
+        return self._data
 
-def made(cls: type[Any], data: Any, kind: Kind, record: Record[Tensor] | None = None) -> Tensor:
+
+def made(cls: type[T], data: Any, kind: Kind, record: Record[Any] | None = None) -> T:
     result = _new(cls)
     result._data, result._kind = data, kind
     result._address = address(data) if type(data) is np.ndarray else 0
@@ -55,43 +61,43 @@ def made(cls: type[Any], data: Any, kind: Kind, record: Record[Tensor] | None = 
 
 
 def on_host(tensor: Value) -> np.ndarray:
-    if tensor._kind.is_traced:
-        raise InputError("a tensor has no value while jit traces it: return it from the function")
-    return storage.download(tensor._data, tensor._kind)
+    """Return a tensor's elements, which on a CPU are no copy."""
+    return arrays.to_numpy(tensor._elements())
 
 
-def moved(tensor: Tensor, device: str) -> Tensor:
+def moved(tensor: T, device: str) -> T:
     if (kind := tensor._kind).device == device:
         return tensor
     record = _move_back, (tensor,)
     if kind.is_traced:
         there = kind_of(kind.shape, kind.dtype, device, True)
         return made(type(tensor), (None, (tensor,)), there, record)
-    return made(type(tensor), *storage.upload(on_host(tensor), device), record)
+    return made(type(tensor), *storage.copied(tensor._data, device), record)
 
 
-def _move_back(head: Tensor, operands: Sequence[Tensor], _: object) -> list[Tensor]:
+def _move_back(head: T, operands: Sequence[T], _: object) -> list[T]:
     return [moved(head, operands[0]._kind.device)]
 
 
-def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
-    """Tensors never change, so they can share their memory."""
+def reshaped(tensor: T, shape: Shape) -> T:
+    """Return a tensor of another shape. Tensors never change, so it shares their memory."""
     if (kind := tensor._kind).shape == shape:
         return tensor
+    data: Any
     if kind.is_traced:
         data = rules.reshape(shape), (tensor,)
     else:
-        data = tensor._data.reshape(shape) if is_cpu(kind.device) else tensor._data
+        data = arrays.reshaped(tensor._data, shape)
     new = kind_of(shape, kind.dtype, kind.device, kind.is_traced)
     return made(type(tensor), data, new, (_reshape_back, (tensor,)))
 
 
-def _reshape_back(head: Tensor, operands: Sequence[Tensor], _: object) -> list[Tensor]:
-    return [reshaped(head, operands[0].shape)]
+def _reshape_back(head: T, operands: Sequence[T], _: object) -> list[T]:
+    return [reshaped(head, operands[0]._kind.shape)]
 
 
 def device_of(operands: Sequence[Any], name: str) -> str:
-    """A single number on the host may meet any tensor."""
+    """Return the operands' device. A single number on the host may meet any tensor."""
     kinds = [x._kind for x in operands if isinstance(x, Value)]
     found = sorted({x.device for x in kinds if x.shape or x.device != HOST})
     if found[1:]:
@@ -99,15 +105,15 @@ def device_of(operands: Sequence[Any], name: str) -> str:
     return found[0] if found else HOST
 
 
-def _backward(primitive: Primitive) -> Backward[Tensor]:
-    def backward(head: Tensor, operands: Sequence[Tensor], at: Sequence[int]) -> list[Tensor]:
+def _backward(primitive: Primitive) -> Backward[Any]:
+    def backward(head: T, operands: Sequence[T], at: Sequence[int]) -> list[T]:
         return [apply(primitive.gradient(position), head, *operands) for position in at]
 
     return backward
 
 
 @untraced
-def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
+def apply(primitive: Primitive, *operands: T) -> T:
     device, kinds = device_of(operands, primitive.name), [x._kind for x in operands]
     cls, record = type(operands[0]), (_backward(primitive), operands)
     if any(kind.is_traced for kind in kinds):
@@ -120,15 +126,15 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
 Choose = Callable[[Any, Any], Any]
 
 
-def binary(choose: Choose, *, is_reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    """A method of two operands. A small call that it has met before takes about two microseconds.
+def binary(choose: Choose, *, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
+    """Return a method of two operands. A small call that it has met takes two microseconds.
 
     `choose` gives the primitive and makes tensors of the operands.
     """
     known: dict[object, Any] = {}
 
     @untraced
-    def slowly(a: Tensor, b: Any) -> Tensor:
+    def slowly(a: T, b: Any) -> T:
         primitive, *operands = choose(b, a) if is_reflected else choose(a, b)
         result, is_number = apply(primitive, *operands), type(b) in NUMBERS
         # 0.0 would stand for -0.0 too.
@@ -139,18 +145,18 @@ def binary(choose: Choose, *, is_reflected: bool = False) -> Callable[[Tensor, A
                 if len(known) >= kernels.MOST_KERNELS:
                     known.clear()
                 key = (a._kind, type(b), b) if is_number else (a._kind, b._kind)
-                back = _backward(primitive) if result.dtype.kind == "f" else None
+                back = _backward(primitive) if result._kind.dtype.kind == "f" else None
                 number = operands[not is_reflected] if is_number else None
                 known[key] = *kernel.quick, back, number, kernel
         return result
 
-    def method(a: Tensor, b: Any) -> Tensor:
+    def method(a: T, b: Any) -> T:
         cls = type(a)
         try:
             if type(b) is cls:
-                run, kind, tables, back, _, _ = known[a._kind, b._kind]
+                run, kind, table, back, _, _ = known[a._kind, b._kind]
             else:
-                run, kind, tables, back, b, _ = known[a._kind, type(b), b]
+                run, kind, table, back, b, _ = known[a._kind, type(b), b]
         except (KeyError, TypeError):
             cls = None  # type: ignore[assignment]
         if cls is None:
@@ -165,7 +171,7 @@ def binary(choose: Choose, *, is_reflected: bool = False) -> Callable[[Tensor, A
             result._backward, result._first, result._others = back, a, b
         else:
             result._backward = None
-        run((a._address, b._address, at, *tables))
+        run((table, a._address, b._address, at))
         return result
 
     return method
@@ -175,13 +181,13 @@ _empty = np.empty
 
 
 @functools.lru_cache(1024)
-def _number(cls: type[Any], value: Any, _: str, dtype: np.dtype[Any], device: str) -> Tensor:
+def _number(cls: type[T], value: Any, _: str, dtype: np.dtype[Any], device: str) -> T:
     try:
         with np.errstate(over="ignore"):
-            return made(cls, *storage.upload(np.array(value, dtype), device))
+            return made(cls, *storage.copied(np.array(value, dtype), device))
     except OverflowError:
         raise InputError(f"{value} is not a value of {dtype}: use astype on the tensor") from None
 
 
-def number(cls: Any, value: Any, dtype: np.dtype[Any], device: str) -> Tensor:
+def number(cls: Any, value: Any, dtype: np.dtype[Any], device: str) -> Any:
     return _number(cls, value, repr(value), dtype, device)

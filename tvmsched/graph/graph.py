@@ -1,11 +1,11 @@
-"""The graph that every front end produces, and the builder that they produce it with."""
+"""Defines the graph that every front end produces, and the builder that they produce it with."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import tvm_ffi
@@ -16,12 +16,41 @@ from tvmsched.runtime.plan import Check, Origin
 from tvmsched.runtime.plan.continuation import Continuation
 
 Define = Callable[[Sequence[te.Tensor]], list[te.Tensor]]
-"""A tensor expression, as a function from its inputs to its outputs."""
+"""This is a tensor expression, as a function from its inputs to its outputs."""
+
+
+Body = TypeVar("Body")
+
+
+@dataclass(frozen=True)
+class Control(Generic[Body]):
+    """A loop has one body and a branch two, which may read any value of the enclosing graph.
+
+    A branch's first operand is its condition, and its results are those of the body that runs.
+    A loop's operands start with its trip count and the first values of its body's inputs. The body
+    gives their next values, and then slices. The results are the last values and the stacks.
+    """
+
+    bodies: Sequence[Body]
+    counter: int | None = None
+    """This input of a loop's body counts the steps, and so says where a slice goes in its stack."""
+    flag: int | None = None
+    """The loop ends when this input of its body is false."""
+    trips: int = 1
+    """The body is expected to run this many times, for estimating its cost."""
+
+
+class StateUpdate(NamedTuple):
+    """An output of a graph becomes this input in the next call."""
+
+    input: str
+    appended: Sequence[relax.Expr] | None = None
+    """If the output is that input with more rows after it, these are the tensors of those rows."""
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The parts of a Relax function. Large constants are parameters, so their data stays away."""
+    """A graph has the parts of a Relax function. Large constants are parameters, with no data."""
 
     inputs: Sequence[relax.Var]
     weights: Mapping[relax.Var, str]
@@ -30,13 +59,21 @@ class Graph:
     checks: Sequence[tuple[relax.Expr, Check]]
     origins: Mapping[relax.Var, tuple[Origin, ...]]
     expressions: Mapping[str, Define]
-    """What each `call_dps_packed` computes: the operators that Relax lacks."""
-    pattern: Sequence[int | str]
-    """Its calls, as `Sizing` describes them."""
-    part: str = ""
+    """This says what each `call_dps_packed` computes, for the operators that Relax lacks."""
+    pattern: Sequence[int | str] = ()
+    """The graph serves the calls that match this, as `Sizing` describes."""
+    example: Sequence[int] = ()
+    """These numbers match the pattern, and describe the call that the graph was made for."""
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    state: Mapping[str, StateUpdate] = field(default_factory=dict)
+    """The outputs that are state are here by name."""
+    controls: Mapping[str, Control[Graph]] = field(default_factory=dict)
+    """A `call_dps_packed` of one of these names is a loop or a branch."""
+    subgraph: str = ""
     continuation: Continuation | None = None
     is_fused: bool = False
-    """Whether each binding is to be one kernel as it stands."""
+    """If so, each binding is to be one kernel as it stands."""
 
 
 def shape_of(value: relax.Expr) -> tuple[sizes.Extent, ...]:
@@ -85,7 +122,7 @@ def defer_te(
 
 
 class GraphBuilder(relax.BlockBuilder):
-    """A BlockBuilder that records where each binding came from.
+    """This BlockBuilder records where each binding came from.
 
     It keeps a `call_te` as the tensor expression itself, not as a finished PrimFunc, so that it
     can still be fused and laid out with its neighbours.
@@ -96,6 +133,7 @@ class GraphBuilder(relax.BlockBuilder):
         self.bindings: list[relax.VarBinding] = []
         self.origins: dict[relax.Var, tuple[Origin, ...]] = {}
         self.expressions = dict(expressions or {})
+        self.controls: dict[str, Control[Graph]] = {}
         self._is_converting = False
         self._promised: dict[relax.Var, tuple[np.ndarray, str, Origin]] = {}
 
@@ -110,12 +148,12 @@ class GraphBuilder(relax.BlockBuilder):
             bindings = list(self._end_block().bindings)
         for binding in bindings:
             if isinstance(binding.var.ty, relax.TensorType) and binding.var.ty.shape is None:
-                raise ValueError("its shape depends on how free sizes compare")
+                raise ValueError("its shape depends on how dynamic shapes compare")
         self.bindings += bindings
         self.origins |= {binding.var: origins for binding in bindings}
 
     def tidied(self, value: relax.Expr) -> relax.Expr:
-        """With each size spelled as it now is, since that is how Relax tells that two are equal."""
+        """Return the value with its sizes spelled as they now are, for Relax to compare."""
         tidy = tensor_type(shape_of(value), dtype_of(value))
         if all(map(tvm_ffi.structural_equal, tidy.shape.values, value.ty.shape.values)):
             return value
@@ -127,7 +165,7 @@ class GraphBuilder(relax.BlockBuilder):
         return binding.var
 
     def promised(self, elements: np.ndarray, dtype: str, origin: Origin) -> relax.Var:
-        """A small tensor of sizes. Few are ever read by a kernel, so it waits for `made`."""
+        """Return a small tensor of sizes. Few are read, so it is not computed until `made`."""
         var = relax.Var("sizes", tensor_type(elements.shape, dtype))
         self._promised[var] = elements, dtype, origin
         return var
@@ -148,3 +186,27 @@ class GraphBuilder(relax.BlockBuilder):
         name = f"te{len(self.expressions)}"
         self.expressions[name] = define
         return relax.call_dps_packed(name, relax.Tuple(operands), types)
+
+    def emit_control(
+        self,
+        control: Control[Graph],
+        operands: Sequence[relax.Expr],
+        types: Sequence[relax.TensorType],
+    ) -> list[relax.Var]:
+        """Add a loop or a branch. What its bodies read from outside follows the `operands`."""
+        bindings = [binding for body in control.bodies for binding in body.bindings]
+        own = {*(x.var for x in bindings), *(x for body in control.bodies for x in body.inputs)}
+        roots = (
+            *(x.value for x in bindings),
+            *(x for body in control.bodies for x in body.outputs),
+        )
+        read = dict.fromkeys(
+            x for root in roots for x in relax.analysis.free_vars(root) if x not in own
+        )
+        self.controls[name := f"control{len(self.controls)}"] = control
+        made = self.emit(relax.call_dps_packed(name, relax.Tuple([*operands, *read]), list(types)))
+        return (
+            [self.emit(ir.TupleGetItem(made, i)) for i in range(len(types))]
+            if types[1:]
+            else [made]
+        )

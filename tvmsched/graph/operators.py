@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,17 @@ from tvm import ir, relax, te, tirx
 
 from topi_ext import expr, sizes, tensors, transform
 from tvmsched.errors import UnsupportedError, reason
-from tvmsched.graph.graph import Define, Graph, defer_te, dtype_of, placeholder, shape_of
+from tvmsched.graph.graph import Control, Define, Graph, defer_te, dtype_of, placeholder, shape_of
 from tvmsched.runtime.plan import Origin
 
 # As operations on vectors: a function such as exp, and a step of a serial loop.
 _FUNCTION, _SERIAL = 10, 32
+_PACKED = "relax.call_dps_packed"
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of the graph."""
+    """A value is a tensor of the graph."""
 
     shape: tuple[sizes.Extent, ...]
     dtype: str
@@ -41,7 +42,7 @@ class Value:
 
     @property
     def is_immediate(self) -> bool:
-        """Whether it is written into the code of the kernels that use it."""
+        """Return whether the value is written into the code of the kernels that use it."""
         return self.literal is not None and self.size == 1
 
     def tensor(self) -> te.Tensor:
@@ -69,7 +70,10 @@ class Operator:
     kind: Kind
     origins: Sequence[Origin]
     operations: sizes.Extent
-    """Roughly."""
+    """This is a rough count of its arithmetic."""
+    control: Control[Dataflow] | None = None
+    extends: Value | None = None
+    """If the result is this input with more rows after it, `define` gives only those rows."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,13 @@ class Dataflow:
     inputs: Sequence[Value]
     operators: Sequence[Operator]
     results: Sequence[Value]
-    """The graph's outputs and then its checks. One may be an input, a constant or a repeat."""
+    """The outputs come before the checks. A result may be an input, a constant or a repeat."""
+
+    def computed(self) -> list[Operator]:
+        """Return the operators that each call computes, with those in loops and branches."""
+        found = [operator for operator in self.operators if not operator.results[0].constant]
+        bodies = (body for x in found if x.control for body in x.control.bodies)
+        return [*found, *(operator for body in bodies for operator in body.computed())]
 
 
 def _reshape(bb: Any, call: ir.Call) -> None:
@@ -92,7 +102,7 @@ _LEGALISERS: dict[str, Callable[[Any, ir.Call], object]] = {
 
 
 class _Recorder:
-    """Stands in for the BlockBuilder of a legaliser, to catch its tensor expression."""
+    """This stands in for the BlockBuilder of a legaliser, to catch its tensor expression."""
 
     def __init__(self) -> None:
         self.calls: list[tuple[list[relax.Expr], Define]] = []
@@ -102,31 +112,50 @@ class _Recorder:
 
 
 def to_dataflow(graph: Graph) -> Dataflow:
-    lowering = _Lowering(graph)
-    roots = [*graph.outputs, *(value for value, _ in graph.checks)]
-    needed = set(roots)
-    live = []
-    for binding in reversed(graph.bindings):
-        if binding.var in needed:
-            live.append(binding)
-            needed.update(relax.analysis.free_vars(binding.value))
-    for binding in reversed(live):
-        lowering.bind(binding)
-    inputs, results = (list(map(lowering.value, each)) for each in (graph.inputs, roots))
-    return Dataflow(inputs, lowering.operators, results)
+    return _Lowering(graph, {}).dataflow()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, values: dict[relax.Expr, Any]) -> None:
+        """A nested graph is given the `values` of the one that encloses it."""
+        self._graph, self._values = graph, values
         self.operators: list[Operator] = []
-        self._values: dict[relax.Expr, Any] = {
+        values |= {
             x: Value(shape_of(x), dtype_of(x), x in graph.weights, weight=graph.weights.get(x))
             for x in (*graph.inputs, *graph.weights)
         }
 
+    def dataflow(self) -> Dataflow:
+        graph = self._graph
+        roots = [*graph.outputs, *(value for value, _ in graph.checks)]
+        updates = {graph.outputs[graph.output_names.index(k)]: x for k, x in graph.state.items()}
+        needed = set(roots)
+        live = []
+        for binding in reversed(graph.bindings):
+            if binding.var in needed:
+                live.append(binding)
+                needed.update(relax.analysis.free_vars(binding.value))
+        for binding in reversed(live):
+            self.bind(binding)
+            if (update := updates.get(binding.var)) and update.appended:
+                self._append(graph.inputs[graph.input_names.index(update.input)], update.appended)
+        inputs, results = (list(map(self.value, each)) for each in (graph.inputs, roots))
+        return Dataflow(inputs, self.operators, results)
+
+    def _append(self, state: relax.Var, rows: Sequence[relax.Expr]) -> None:
+        """Have the concatenation that was just added write only its new rows, after the state."""
+        whole, operands = self.operators[-1], list(map(self.value, rows))
+        if not any(operand.constant for operand in operands):  # those would be copied only once
+            self.operators[-1] = replace(
+                whole,
+                operands=operands,
+                define=lambda parts: [transform.concatenate(parts, 0)],
+                kind=Kind.WHOLE,
+                extends=self.value(state),
+            )
+
     def value(self, node: relax.Expr) -> Any:
-        """A Value, or a list of them for a tuple."""
+        """Return a Value, or a list of them for a tuple."""
         if isinstance(node, ir.Tuple):
             return [self.value(field) for field in node.fields]
         if isinstance(node, ir.TupleGetItem):
@@ -140,7 +169,10 @@ class _Lowering:
         if not isinstance(node, ir.Call):
             self._values[binding.var] = self.value(node)
             return
-        origins = self._graph.origins[binding.var]
+        origins, is_packed = self._graph.origins[binding.var], node.op.name == _PACKED
+        if control := is_packed and self._graph.controls.get(node.args[0].global_symbol):
+            self._nest(binding, control, origins)
+            return
         try:
             results = self._add(*self._definition(node), origins)
         except Exception as error:  # TVM raises many types, each meaning that it can't
@@ -151,8 +183,20 @@ class _Lowering:
         is_tuple = isinstance(binding.var.ty, ir.TupleType)
         self._values[binding.var] = results if is_tuple else results[0]
 
+    def _nest(
+        self, binding: relax.VarBinding, control: Control[Graph], origins: Sequence[Origin]
+    ) -> None:
+        bodies = [_Lowering(body, self._values).dataflow() for body in control.bodies]
+        is_tuple = isinstance(binding.var.ty, ir.TupleType)
+        types = binding.var.ty.fields if is_tuple else [binding.var.ty]
+        results = [Value(sizes.of_shape(x.shape.values), str(x.dtype.dtype), False) for x in types]
+        nested = Control(bodies, control.counter, control.flag, control.trips)
+        operands = self.value(binding.value.args[1])
+        self.operators.append(Operator(operands, results, list, Kind.OPAQUE, origins, 0, nested))
+        self._values[binding.var] = results if is_tuple else results[0]
+
     def _definition(self, call: ir.Call) -> tuple[list[Value], Define]:
-        if call.op.name == "relax.call_dps_packed":
+        if call.op.name == _PACKED:
             return self.value(call.args[1]), self._graph.expressions[call.args[0].global_symbol]
 
         # Legalisers see only variables. Given a constant, they would fold `x * 0` to 0.

@@ -23,7 +23,7 @@ def to_graph(
     checks: Sequence[tuple[te.Tensor, Check]],
     origin: Origin,
 ) -> Graph:
-    """Its sizes are fixed. Each check is of all the elements of an int64 tensor."""
+    """Return a graph of fixed sizes. Each check is of all the elements of an int64 tensor."""
     shapes = list(map(transform.shape_of, inputs))
     known: dict[tensors.Key, relax.Expr] = {
         tensors.key(x): relax.Var("input", tensor_type(shape, str(x.dtype)))
@@ -52,13 +52,14 @@ def to_graph(
         [(known[tensors.key(x)], check) for x, (_, check) in zip(outliers, checks, strict=True)],
         builder.origins,
         builder.expressions,
-        [*map(len, shapes), *(size for shape in shapes for size in shape)],
+        pattern := [*map(len, shapes), *(size for shape in shapes for size in shape)],
+        pattern,
         is_fused=True,
     )
 
 
 def _groups(outputs: Sequence[te.Tensor]) -> list[list[te.Tensor]]:
-    """What is written as loops stands alone."""
+    """Divide the stages into kernels, in which one that is written as loops stands alone."""
 
     def depth(node: Expr) -> int:
         return 1 + max(map(depth, expr.children(node)), default=0)
@@ -84,7 +85,7 @@ def _again(
     results: Sequence[te.Tensor],
     *given: te.Tensor,
 ) -> list[te.Tensor]:
-    """The results, computed from `given` in place of the operands."""
+    """Return the results, computed from `given` in place of the operands."""
     new = dict(zip(map(tensors.key, operands), given, strict=True))
 
     def rule(node: Expr) -> Expr | None:

@@ -1,31 +1,36 @@
-"""The compiled model that `compile` and `load` return."""
+"""A Model is what `compile` and `load` return."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import timeit
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from tvmsched.errors import DeviceError, InputError, NodeError
-from tvmsched.model import timing
+from tvmsched.model import arguments, timing
 from tvmsched.model.profile import Profile
-from tvmsched.model.specialiser import CallSignature, Specialiser, compiling
+from tvmsched.model.session import Session
+from tvmsched.model.specialiser import Allocate, Path, Specialiser, compiling
 from tvmsched.model.stream import Turnstile, pipelined
 from tvmsched.model.untraced import untraced
 from tvmsched.partition.costs import Costs, Speed, Speeds
 from tvmsched.partition.placement import Placement
 from tvmsched.partition.placer import Placer
+from tvmsched.runtime.devices import arrays
+from tvmsched.runtime.devices.arrays import Tensor
 from tvmsched.runtime.devices.machine import Threads
-from tvmsched.runtime.execution.workspace import Turns
+from tvmsched.runtime.execution.binding import Span, Turns
 from tvmsched.runtime.formats import saved
 from tvmsched.runtime.formats.archive import as_path
 from tvmsched.runtime.plan import HOST, FaultError, Plan, Shape, signature
+from tvmsched.runtime.plan.signature import CallSignature, Input
 
 if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
@@ -33,27 +38,66 @@ if TYPE_CHECKING:
 _PROFILE_RUNS = 11
 
 
+class Declared(Protocol):
+    """The front end that wrote a source can say what the source declares."""
+
+    def outputs(self, source: saved.Source) -> list[Input]: ...
+    def metadata(self, source: saved.Source) -> dict[str, str]: ...
+
+
 class Model:
-    """A compiled model. Get one from `ts.compile` or `ts.load`, and call it on arrays."""
+    """A model is compiled code and its weights. Get one from `ts.compile` or `ts.load`."""
 
     def __init__(
-        self, source: saved.Source, specialiser: Specialiser, speeds: Speeds, threads: Threads
+        self,
+        source: saved.Source,
+        specialiser: Specialiser,
+        speeds: Speeds,
+        threads: Threads,
+        declared: Callable[[], Declared],
     ) -> None:
         self._source, self._specialiser, self._speeds = source, specialiser, speeds
         self._machine, self._threads = specialiser.constraints.machine, threads
-        self._latest: Sequence[CallSignature] = ()
+        self._declared, self._stored = declared, signature.as_stored(source.inputs, source.state)
+        self._latest: Path = {}
         if all(spec.is_fixed for spec in source.inputs):
-            self._latest = [CallSignature(next(signature.likely_shapes(source.inputs)))]
-            specialiser.specialise(self._latest[0])
+            self._latest = {
+                (call := CallSignature(next(signature.likely_shapes(self._stored)))): None
+            }
+            specs = {spec.name: spec for spec in source.inputs}
+            for x in (x for x in specialiser.specialise(call).results if x.replaces):
+                signature.check_state(specs[x.replaces], Input(x.name, x.dtype, tuple(x.shape)))
+            specialiser.reserve(call)
 
     @property
-    def inputs(self) -> tuple[signature.Input, ...]:
-        """The name, dtype and shape of each input, in order."""
-        return self._source.inputs
+    def inputs(self) -> tuple[Input, ...]:
+        """Return the name, dtype and shape of each input, in order. State is not among them."""
+        state = {each.input for each in self._source.state}
+        return tuple(spec for spec in self._source.inputs if spec.name not in state)
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return self._source.outputs
+        state = {each.output for each in self._source.state}
+        return tuple(name for name in self._source.outputs if name not in state)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Input, ...]:
+        """Return the name, dtype and shape of each output, as `inputs` does."""
+        specs = {spec.name: spec for spec in self._declared().outputs(self._source)}
+        is_fixed = all(spec.is_fixed for spec in self._source.inputs)
+        if is_fixed or not all(spec.dtype for spec in specs.values()):
+            for call in self._path():
+                for x in self._specialiser.specialise(call).results:
+                    if x.name in specs and is_fixed and not call.subgraph:
+                        specs[x.name] = Input(x.name, x.dtype, tuple(x.shape))
+                    elif x.name in specs and not specs[x.name].dtype:
+                        specs[x.name] = Input(x.name, x.dtype, (None,) * len(x.shape))
+        return tuple(specs[name] for name in self.output_names)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """Return the `metadata_props` of the model's file."""
+        return self._declared().metadata(self._source)
 
     @property
     def threads(self) -> int:
@@ -61,24 +105,27 @@ class Model:
 
     @property
     def placement(self) -> Placement:
-        """Where each step runs, and why, for the sizes and branches of the latest call."""
+        """Return where each step runs, and why, for the sizes and arrays of the latest call."""
         return self._placement(self._specialiser.whole(self._path()))
 
     @property
     def intended_placement(self) -> Placement:
-        """What `placement` would be if no device were absent or had failed."""
+        """Return what `placement` would be if no device were absent or had failed."""
         return self._placement(self._specialiser.whole(self._path(), intended=True))
 
     @property
     def memory(self) -> dict[str, int]:
-        """The bytes that it holds on each device: weights, activations and scratch."""
+        """Return the bytes held on each device: weights, activations, scratch and state."""
         gc.collect()
-        return {name: each.account.held for name, each in self._specialiser.holdings.items()}
+        return {name: x.held for name, x in self._specialiser.resources.holdings.items()}
 
     @property
     def costs(self) -> Costs:
-        """The figures for its devices that placement goes by."""
-        speeds = {name: self._speed(name, self._path()[0].shapes) for name in self._machine.devices}
+        """Return the figures for the model's devices that placement goes by."""
+        speeds = {
+            name: self._speed(name, next(iter(self._path())).shapes)
+            for name in self._machine.devices
+        }
         table = Costs({name: asdict(speed) for name, speed in speeds.items()})
         for figures in (figures for figures in table.values() if not figures["kernels"]):
             del figures["kernels"], figures["correction"], figures["shapes"]
@@ -97,13 +144,48 @@ class Model:
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """Run on inputs given by position or name. The caller owns the arrays returned."""
-        return self._run(*self._prepare(args, kwargs))
+        inputs = self._bind(args, kwargs)
+        return self._run(self._prepare(inputs), inputs)
+
+    @untraced
+    def run(
+        self, inputs: Any, *, device: Any = None, outputs: Any = None, out: Any = None
+    ) -> list[Any]:
+        """Run on a list or a mapping of inputs, which may lie on any device.
+
+        The results are NumPy's arrays, or `ts.Array`s on `device`. `outputs` names the ones to
+        give, and `out` maps some of those to arrays that are written in place.
+        """
+        args, kwargs = arguments.split(inputs)
+        tensors, names = self._bind(args, kwargs), self._source.outputs
+        where = arguments.Destinations(names, (*args, *kwargs.values()), device, outputs, out)
+        return where.deliver(self._named(tensors, where.allocate))
+
+    def session(self, /, **initial: Any) -> Session:
+        """Return a session with state of its own: as given by input's name, or else zeros."""
+        return Session(self._source, self._specialiser.resources, self._named, initial)
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        if self._source.state:
+            raise InputError("the model has state, so call a session of it: model.session()(...)")
+        return arguments.bind(self._source.inputs, args, kwargs)
 
     def _run(
-        self, case: CallSignature, arrays: Sequence[np.ndarray], turns: Turns | None = None
-    ) -> list[np.ndarray]:
-        results, self._latest = self._specialiser.run(case, arrays, None, turns)
+        self,
+        call: CallSignature,
+        inputs: Sequence[Tensor],
+        allocate: Allocate = arguments.on_host,
+        spans: dict[CallSignature, list[Span]] | None = None,
+        turns: Turns | None = None,
+    ) -> list[Any]:
+        results, self._latest = self._specialiser.run(call, inputs, allocate, spans, turns)
         return results
+
+    def _named(
+        self, inputs: Sequence[Tensor], allocate: Allocate, spans: Any = None
+    ) -> dict[str, Any]:
+        results = self._run(self._prepare(inputs), inputs, allocate, spans)
+        return dict(zip(self._source.outputs, results, strict=True))
 
     def stream(self, requests: Iterable[Any]) -> Iterator[list[np.ndarray]]:
         """Yield each request's outputs in order, with several in flight on different devices.
@@ -115,18 +197,23 @@ class Model:
         constraints, processor = self._specialiser.constraints, self._machine.processor
         present = [x for x in self._machine.working if x not in self._machine.absences] or [HOST]
         gates = {processor(name): Turnstile() for name in self._machine.devices}
-        lanes = len(set(map(processor, present)))
-        has_choice = lanes > 1 and bool(Placer(constraints).priced())
+        processors = len(set(map(processor, present)))
+        has_choice = processors > 1 and bool(Placer(constraints).priced())
 
         def prepare(numbered: tuple[int, Any]) -> Callable[[], list[np.ndarray]]:
             number, request = numbered
             several = request if isinstance(request, tuple | list) else [request]
             given = ((), request) if isinstance(request, Mapping) else (several, {})
-            case, arrays = self._prepare(*given, for_stream=has_choice)
-            arrays = [array.copy() for array in arrays]  # a source may fill one buffer again
-            return lambda: self._run(case, arrays, lambda name: gates[processor(name)].turn(number))
+            # The source of the requests may fill one buffer again.
+            inputs = [
+                arrays.unwrapped(arrays.array(x, arrays.device_of(x))) for x in self._bind(*given)
+            ]
+            call = self._prepare(inputs, for_stream=has_choice)
+            return lambda: self._run(
+                call, inputs, turns=lambda name: gates[processor(name)].turn(number)
+            )
 
-        return pipelined(enumerate(requests), prepare, 2 * lanes)
+        return pipelined(enumerate(requests), prepare, 2 * processors)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
@@ -139,7 +226,7 @@ class Model:
     def time_evaluator(
         self, number: int = 10, repeat: int = 3, min_repeat_ms: float = 0
     ) -> Callable[..., BenchmarkResult]:
-        """A function that times calls on its arguments, in seconds each, after one to warm up.
+        """Return a function that times calls on its arguments, in seconds each, after a warm-up.
 
         Each of `repeat` results is the mean of `number` calls, or of as many more as it takes to
         fill `min_repeat_ms`.
@@ -147,36 +234,46 @@ class Model:
         measure = timing.evaluator(number, repeat, min_repeat_ms)
 
         def evaluate(*args: Any, **kwargs: Any) -> BenchmarkResult:
-            return measure(lambda count: timeit.timeit(lambda: self(*args, **kwargs), number=count))
+            def step() -> object:
+                return (self.session() if self._source.state else self)(*args, **kwargs)
+
+            return measure(lambda count: timeit.timeit(step, number=count))
 
         return evaluate
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel and copy in its place in the model: the median of several runs."""
-        plan, seconds, spans = self._specialiser.timed(*self._prepare(args, kwargs), _PROFILE_RUNS)
+        plan, seconds, spans = self._timed(args, kwargs, _PROFILE_RUNS)
         return Profile(self._placement(plan), seconds, spans)
 
-    def _prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, for_stream: bool = False
-    ) -> tuple[CallSignature, list[np.ndarray]]:
-        arrays = signature.bind(self._source.inputs, args, kwargs)
-        case = CallSignature(tuple(array.shape for array in arrays), for_stream)
-        if case not in self._specialiser.cases:
-            signature.check_shapes(self._source.inputs, case.shapes)
+    def _timed(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], count: int
+    ) -> tuple[Plan, list[float], list[Span]]:
+        def run(spans: dict[CallSignature, list[Span]]) -> Path:
+            step = functools.partial(self._named, spans=spans)
+            Session(self._source, self._specialiser.resources, step, {})(*args, **kwargs)
+            return self._latest
+
+        return self._specialiser.timed(run, count)
+
+    def _prepare(self, inputs: Sequence[Tensor], *, for_stream: bool = False) -> CallSignature:
+        call = CallSignature(tuple([tensor.shape for tensor in inputs]), for_stream)
+        if call not in self._specialiser.ready:
+            signature.check_shapes(self._stored, call.shapes)
             try:
-                self._specialiser.specialise(case)
+                self._specialiser.specialise(call)
             except NodeError as error:
-                pairs = zip(self.inputs, case.shapes, strict=True)
+                pairs = zip(self._stored, call.shapes, strict=True)
                 given = ", ".join(f"{spec.name!r} {shape}" for spec, shape in pairs)
                 raise InputError(f"the model can't take the shapes {given}: {error}") from None
-        return case, arrays
+        return call
 
-    def _path(self) -> Sequence[CallSignature]:
+    def _path(self) -> Path:
         if self._latest:
             return self._latest
-        for case in map(CallSignature, signature.likely_shapes(self.inputs)):
+        for call in map(CallSignature, signature.likely_shapes(self._stored)):
             with contextlib.suppress(NodeError):
-                self._specialiser.specialise(case)
-                self._latest = [case]
+                self._specialiser.specialise(call)
+                self._latest = {call: None}
                 return self._latest
-        raise InputError("the model's sizes are free: call it first, or fix them with shapes=")
+        raise InputError("the model's shapes are dynamic: call it first, or fix them with shapes=")

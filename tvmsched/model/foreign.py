@@ -1,4 +1,4 @@
-"""Takes NumPy, PyTorch and device arrays, and gives results of the same kind."""
+"""Lets a front door take NumPy's, PyTorch's or our arrays, and give results of that kind."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from tvmsched.errors import InputError, reason
+from tvmsched.model import Model
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.plan import HOST
 
 
 def pytorch() -> Any:
-    """Whoever has one of its tensors has imported it."""
+    """Return PyTorch if it is in use: whoever has one of its tensors has imported it."""
     return sys.modules.get("torch")
 
 
@@ -22,50 +23,69 @@ def is_torch(value: Any) -> bool:
     return pytorch() is not None and isinstance(value, pytorch().Tensor)
 
 
-def to_numpy(value: Any) -> Any:
-    """Python's numbers are left as they are, to take the type that is declared."""
-    if not is_torch(value):
-        return value.numpy() if isinstance(value, arrays.Array) else value
+def shared(value: Any) -> Any:
+    """Return what a model can take for a value, which stays on its device."""
+    if not is_torch(value) or hasattr(value, "_elements"):
+        return arrays.shared(value)
     try:
+        if value.is_cuda:
+            return arrays.shared(value.detach().resolve_neg().contiguous())
         return value.numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"cannot read a tensor of {value.dtype}: {reason(error)}") from None
 
 
+def to_numpy(value: Any) -> Any:
+    """Return an array on the host. Python's numbers are left to take the type that is declared."""
+    return found.numpy() if isinstance(found := shared(value), arrays.Array) else found
+
+
 def leader(values: Sequence[Any]) -> Any:
-    """The argument whose kind and device the results take."""
+    """Return the argument whose kind and device the results take."""
     return next((x for x in values if is_torch(x) or isinstance(x, arrays.Array)), None)
 
 
 def device_of(value: Any) -> str:
-    is_here = value is None or (is_torch(value) and not value.is_cuda)
-    return HOST if is_here else str(value.device)
+    return (
+        str(value.device)
+        if isinstance(value, arrays.Array) or (is_torch(value) and value.is_cuda)
+        else HOST
+    )
 
 
-def like(result: np.ndarray, example: Any) -> Any:
-    if is_torch(example):
-        return pytorch().from_numpy(result).to(example.device)
-    return result if example is None else arrays.array(result, example.device)
+def run(model: Model, inputs: Sequence[Any], example: Any) -> list[Any]:
+    """Run a model, and return arrays of the kind of `example` and on its device."""
+    given, device = list(map(shared, inputs)), device_of(example)
+    if not is_torch(example):
+        return model(*given) if example is None else model.run(given, device=device)
+    if example.is_cuda:
+        return list(map(pytorch().from_dlpack, model.run(given, device=device)))
+    return [pytorch().from_numpy(result).to(example.device) for result in model(*given)]
 
 
-def fill(given: Any, results: Sequence[np.ndarray], names: Sequence[str]) -> list[Any]:
-    """Write the results into the caller's arrays, or else into none."""
-    targets = list(given) if isinstance(given, list | tuple) else [given]
-    if len(targets) != len(results):
+def run_into(model: Model, inputs: Sequence[Any], outputs: Any) -> list[Any]:
+    """Run a model and then fill the caller's arrays, which may be its inputs too, or else none."""
+    targets, names = (
+        list(outputs) if isinstance(outputs, list | tuple) else [outputs],
+        model.output_names,
+    )
+    if len(targets) != len(names):
         raise InputError(f"outputs= needs an array for each of: {', '.join(names)}")
+    results = model.run(list(map(shared, inputs)), device=device_of(targets[0]))
     for target, result, name in zip(targets, results, names, strict=True):
         is_array = is_torch(target) or isinstance(target, arrays.Array)
         if not (is_array or (isinstance(target, np.ndarray) and target.flags.writeable)):
             raise InputError(f"the output {name} must be an array that can be written")
         dtype, shape = str(target.dtype).removeprefix("torch."), tuple(target.shape)
-        if (dtype, shape) != (result.dtype.name, result.shape):
+        if (dtype, shape) != (result.dtype, result.shape):
             due = f"{result.dtype}{list(result.shape)}"
             raise InputError(f"the output {name} is {due}, but {dtype}{list(shape)} was given")
     for target, result in zip(targets, results, strict=True):
         if is_torch(target):
-            target.detach().copy_(pytorch().from_numpy(result))
+            is_lent = result.device.kind == "cuda" and target.is_cuda
+            target.detach().copy_(pytorch().from_dlpack(result if is_lent else to_numpy(result)))
         elif isinstance(target, arrays.Array):
             target.copyfrom(result)
         else:
-            target[...] = result
+            target[...] = to_numpy(result)
     return targets

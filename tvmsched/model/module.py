@@ -1,42 +1,71 @@
-"""The modules of compiled operators that `ts.build` and `ts.load_module` return."""
+"""A Module holds the compiled operators that `ts.build` and `ts.load_module` return."""
 
 from __future__ import annotations
 
 import numbers
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tvmsched.errors import InputError, ModelError
+from tvmsched.codegen import gpu, operator_plans
+from tvmsched.errors import DeviceError, InputError, ModelError
 from tvmsched.model import timing
 from tvmsched.model.untraced import untraced
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.arrays import Array
-from tvmsched.runtime.devices.base import Device, Runner
+from tvmsched.runtime.devices.base import Device, Stream
+from tvmsched.runtime.devices.machine import Machine
+from tvmsched.runtime.execution.binding import Invocation
+from tvmsched.runtime.execution.executor import Executor, Resources, Specialisation
 from tvmsched.runtime.formats import archive, library
 from tvmsched.runtime.formats.library import Code, Entry, Parameter
+from tvmsched.runtime.plan import HOST, is_cpu
 from tvmsched.runtime.plan.sizes import evaluate
 
 if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
 
-
-_Checked = Callable[[Sequence[Any]], None]
-"""Starts a call on the memory of arguments like those that were checked."""
+_Start = Callable[[Sequence[Any]], None]
+"""This starts a call on the memory of arguments like those that were checked."""
 _MOST_CHECKED = 1024
 
 
+class _Loaded:
+    """This is one function on one device, with an executor for each of its plans."""
+
+    def __init__(self, code: Code, entry: Entry, device: Device) -> None:
+        if code.kind != "opencl":
+            host = device if code.kind == "cpu" else devices.device(HOST)
+            if code.isa not in host._instruction_sets:
+                raise DeviceError(f"{entry.name} was built for {code.isa}, which this CPU lacks")
+        threads = os.environ.get("TVM_NUM_THREADS", "")
+        machine = Machine([str(device)], [], (int(threads) if threads.isdecimal() else 0) or None)
+        self._planner = operator_plans.OperatorPlanner(code, entry, device)
+        self._resources, self._executors = Resources(machine, {}, {}), dict[int, Executor]()
+        self._locations = (HOST if is_cpu(str(device)) else str(device),) * len(entry.parameters)
+
+    def starter(self, arguments: Sequence[Any], variables: dict[str, Any]) -> _Start:
+        plan, values = self._planner.plan(arguments, variables)
+        if id(plan) not in self._executors:
+            self._executors[id(plan)] = Executor(plan, values, self._resources)
+        ready = Specialisation(self._executors[id(plan)], values)
+        return lambda memory: ready.start(
+            self._locations, Invocation([*memory, ready.table], values)
+        )
+
+
 class Module:
-    """Functions by name. One name may have a version for each kind of device."""
+    """A module has functions by name. One name may have a version for each kind of device."""
 
     def __init__(self, codes: Sequence[Code], listing: Callable[[str], str] | None = None) -> None:
         self._codes: list[Code] = []
         self._listing = listing
-        self._runners: dict[tuple[str, Device], Runner] = {}
-        self._checked: dict[Hashable, _Checked] = {}
+        self._loaded: dict[tuple[str, Device, Stream], _Loaded] = {}
+        self._checked: dict[Hashable, _Start] = {}
         self._add(codes)
 
     def _entries(self) -> Iterator[tuple[Code, Entry]]:
@@ -59,7 +88,7 @@ class Module:
 
     @property
     def entry_name(self) -> str:
-        """The function that calling the module calls: the first."""
+        """Return the name of the first function, which calling the module calls."""
         if not self._codes:
             raise InputError("the module has no functions")
         return next(self._entries())[1].name
@@ -86,7 +115,7 @@ class Module:
         self._add(other._codes)
 
     def get_source(self, fmt: str = "") -> str:
-        """The CUDA or OpenCL source. For the CPU: LLVM's IR, or with "asm" the assembly."""
+        """Return the CUDA or OpenCL source, or the CPU's LLVM IR, or with "asm" its assembly."""
         sources = [code.source for code in self._codes if code.source]
         if sources and fmt not in ("ll", "asm"):
             return "\n".join(sources)
@@ -98,18 +127,25 @@ class Module:
 
     def export_library(self, path: str | os.PathLike[str], *, cc: str | None = None) -> None:
         """Write all the functions to one file: `.so`, `.o`, `.tar`, or `.tvml` for Python alone."""
-        library.save(archive.as_path(path), self._codes, cc)
+        # With its machine code, the library serves a machine that has such a GPU and no compiler.
+        codes = [
+            replace(x, binaries=x.binaries or gpu.binaries(x.source, here))
+            if x.kind == "cuda" and (here := devices.device("cuda")).exist
+            else x
+            for x in self._codes
+        ]
+        library.save(archive.as_path(path), codes, cc)
 
     def time_evaluator(
         self, name: str, device: Any, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0
     ) -> Callable[..., BenchmarkResult]:
-        """A function that times calls on its arguments, in seconds each, after one to warm up."""
+        """Return a function that times calls on its arguments, in seconds each, after a warm-up."""
         self[name]
         where, measure = devices.device(device), timing.evaluator(number, repeat, min_repeat_ms)
 
         def evaluator(*args: Any) -> BenchmarkResult:
             start, _ = self._prepare(name, args, where)
-            return measure(lambda count: where._time(start, count))
+            return measure(lambda count: where._stream().time(start, count))
 
         return evaluator
 
@@ -120,12 +156,15 @@ class Module:
         start, staged = self._prepare(name, args)
         start()
         for target, result in staged:
-            target[...] = result.numpy()
+            if isinstance(target, Array):
+                target.copyfrom(result)
+            else:
+                target[...] = result.numpy()
 
     def _prepare(
         self, name: str, args: Sequence[Any], device: Device | None = None
-    ) -> tuple[Callable[[], None], list[tuple[np.ndarray, Array]]]:
-        """Check the arguments. Return what starts the call, and the NumPy outputs to fill after."""
+    ) -> tuple[Callable[[], None], list[tuple[Any, Array]]]:
+        """Check the arguments, and return what starts the call and the outputs to copy back."""
         versions = {
             code.kind: (code, entry) for code, entry in self._entries() if entry.name == name
         }
@@ -153,33 +192,38 @@ class Module:
                 continue
             values.append(arg if isinstance(arg, Array) else _stage(name, parameter, arg, device))
             if parameter.written and not isinstance(arg, Array):
-                staged.append((arrays.to_numpy(arg), values[-1]))
+                staged.append((arrays.shared(arg, for_writing=True), values[-1]))
         variables = _variables(name, entry.parameters, values)
-        if (name, device) not in self._runners:
-            device._require()
-            self._runners[name, device] = device._load(code, entry)
-        run = self._runners[name, device]
-        raw = [value._memory if isinstance(value, Array) else value for value in values]
+        stream = device._stream()
+        if any(isinstance(x, Array) and x._stream is not stream for x in values):
+            raise DeviceError(f"{device} was restarted after some of these arrays were made")
+        if (key := (name, device, stream)) not in self._loaded:
+            self._loaded[key] = _Loaded(code, entry, device)
         outputs = [x for each, x in zip(entry.parameters, values, strict=True) if each.written]
         if all(0 in output.shape for output in outputs):
             return lambda: None, []
+        start = self._loaded[key].starter(values, variables)
         if kinds := _kinds(name, args):
             if len(self._checked) >= _MOST_CHECKED:
                 self._checked.clear()
-            self._checked[kinds] = lambda memory: run(memory, variables)
-        return lambda: run(raw, variables), staged
+            self._checked[kinds] = start
+        return lambda: start([getattr(x, "_memory", None) for x in values]), staged
 
 
 def _kinds(name: str, args: Sequence[Any]) -> Hashable:
-    """All that a call's checks depend on, if its arguments are device arrays."""
-    kinds = [(x.shape, x.dtype, x.device) for x in args if type(x) is Array]
+    """Return all that a call's checks depend on, if its arguments are all device arrays."""
+    kinds = [(x.shape, x.dtype, x.device, x._stream) for x in args if type(x) is Array]
     return (name, *kinds) if len(kinds) == len(args) else None
 
 
 def _stage(name: str, parameter: Parameter, arg: Any, device: Device) -> Array:
     if not hasattr(arg, "__dlpack__"):
         raise InputError(f"{name}: {parameter.name} must be an array, not {type(arg).__name__}")
-    if parameter.written and not arrays.to_numpy(arg).flags.writeable:
+    if (
+        parameter.written
+        and isinstance(x := arrays.shared(arg), np.ndarray)
+        and not x.flags.writeable
+    ):
         raise InputError(f"{name}: the output {parameter.name} is read-only: pass a ts.array")
     return arrays.array(arg, device)
 
@@ -197,7 +241,7 @@ def _scalar(name: str, parameter: Parameter, arg: Any) -> Any:
 
 
 def _variables(name: str, parameters: Sequence[Parameter], values: Sequence[Any]) -> dict[str, Any]:
-    """The value of each variable, having checked that all the arrays agree on them."""
+    """Return the value of each variable, having checked that all the arrays agree on them."""
     pairs = list(zip(parameters, values, strict=True))
     variables = {each.variable: value for each, value in pairs if each.variable is not None}
     claims = []
@@ -233,14 +277,13 @@ _system = Module([])
 def register(codes: Sequence[Code]) -> None:
     """Put in the system library those that were built for it. A name's latest version stands."""
     for code in (code for code in codes if code.system_lib):
-        for entry in code.entries:
-            _system._runners = {k: run for k, run in _system._runners.items() if k[0] != entry.name}
         _system._codes.append(code)
+        _system._loaded.clear()
         _system._checked.clear()
 
 
 def system_lib() -> Module:
-    """Every function with `-system-lib` in its target that this process has built or loaded."""
+    """Return every function with `-system-lib` in its target that this process has met."""
     return _system
 
 

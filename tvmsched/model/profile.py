@@ -12,7 +12,7 @@ from typing import Any, overload
 from tvmsched.partition import files
 from tvmsched.partition.picture import printable
 from tvmsched.partition.placement import Placement
-from tvmsched.runtime.execution.workspace import Span
+from tvmsched.runtime.execution.binding import Span
 
 
 @dataclass(frozen=True)

@@ -11,46 +11,40 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
 from schedules.hardware import Gpu
 from tvmsched.errors import DeviceError, FallbackWarning, InputError, NodeError
+from tvmsched.model.arguments import on_host
 from tvmsched.partition.placer import Choice, Constraints, Placer
-from tvmsched.runtime.execution.context import Holdings, Layout
-from tvmsched.runtime.execution.executor import Executor, Specialisation
-from tvmsched.runtime.execution.workspace import Span, Turns
+from tvmsched.runtime.devices.arrays import Array, Tensor
+from tvmsched.runtime.execution import continuations
+from tvmsched.runtime.execution.binding import Span, Turns
+from tvmsched.runtime.execution.executor import Executor, Resources, Specialisation
+from tvmsched.runtime.execution.holdings import Blame, OverBudgetError
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.host.memory import Account, OverBudgetError
-from tvmsched.runtime.plan import Fault, FaultError, Origin, Plan, Shape
-from tvmsched.runtime.plan.continuation import Continuation, Subgraph, follow
+from tvmsched.runtime.plan import Fault, FaultError, Origin, Plan, Result, is_cpu, routing
+from tvmsched.runtime.plan.continuation import Continuation, Subgraph
 from tvmsched.runtime.plan.joined import joined
+from tvmsched.runtime.plan.routing import Locations
+from tvmsched.runtime.plan.signature import CallSignature
 from tvmsched.runtime.plan.sizing import Values
 
+T = TypeVar("T")
 
-class CallSignature(NamedTuple):
-    """All that the compiler may know of a call, or of a later part of one."""
+Compile = Callable[[CallSignature, Placer, Callable[[Plan], bool]], Plan]
+"""This returns a plan for a call. One from the cache must also pass the test that it is given."""
+Allocate = Callable[[Result, bool], Tensor | None]
+"""This returns an output's memory, or None. It is told whether the plan is the whole model."""
+Path = Mapping[CallSignature, Locations | None]
+"""A path has the signature of each plan that ran in a call, and where that found its arrays."""
 
-    shapes: tuple[Shape, ...]
-    for_stream: bool = False
-    part: Subgraph | None = None
-    elements: tuple[int, ...] = ()
-    """The values that decide shapes. Those of a first part, if it has any, are its last input."""
-
-    def served_by(self, plan: Plan) -> Values | None:
-        if plan.part != (self.part.key if self.part else ""):
-            return None
-        sizes = (size for shape in self.shapes for size in shape)
-        return plan.sizing.match([*map(len, self.shapes), *sizes, *self.elements])
-
-
-Compile = Callable[[CallSignature, Placer], Plan]
-
-# Each may keep arenas of its own. One that is dropped comes back from the disk cache.
-_MOST_CASES_OF_A_PART, _MOST_CASES = 32, 4096
+# One that is dropped is made again from a plan in use, or else from the disk cache.
+_MOST_OF_A_SUBGRAPH, _MOST_SIGNATURES = 32, 4096
 _PATIENCE_SECONDS = 60
 # These causes hold for any shapes. A kernel that didn't build or fit may do so for others.
 _LASTING = ("absent", "run")
@@ -90,11 +84,9 @@ class Specialiser:
             Fault(x, "absent", f"{x} is absent: {y}") for x, y in self._machine.absences.items()
         ]
         self._faults: dict[CallSignature | None, list[Fault]] = {None: absent}
-        """For each case, and under None for all."""
-        self.cases: dict[CallSignature, Specialisation] = {}
-        self._draws = itertools.count(1)
-        budgets = constraints.request.budgets
-        self.holdings = {x: Holdings(Account(x, budgets.get(x))) for x in self._machine.devices}
+        """The faults that hold for every call are under None."""
+        self.ready: dict[CallSignature, Specialisation] = {}
+        self.resources = Resources(self._machine, source.weights, constraints.request.budgets)
         self._warned: set[object] = set()
         if absent:  # said now, even if no shapes are known yet
             placer = Placer(constraints, absent)
@@ -102,101 +94,171 @@ class Specialiser:
 
     def run(
         self,
-        case: CallSignature,
-        arrays: Sequence[np.ndarray],
+        call: CallSignature,
+        inputs: Sequence[Tensor],
+        allocate: Allocate = on_host,
         spans: dict[CallSignature, list[Span]] | None = None,
         turns: Turns | None = None,
-    ) -> tuple[list[np.ndarray], Sequence[CallSignature]]:
-        """The outputs, and the case of each part that ran."""
-        results, continuation = self._run(case, arrays, spans, turns)
-        if continuation is None:
-            return results, (case,)
-        path = {case: None}
+    ) -> tuple[list[Any], Path]:
+        """Return the outputs, and the path that the call took."""
+        path: dict[CallSignature, Locations | None] = {}
+        results, plan = self._run(call, inputs, allocate, path, spans, turns)
+        if plan.continuation is None:
+            return results, path
 
-        def run(
-            part: Subgraph, given: Sequence[np.ndarray]
-        ) -> tuple[list[np.ndarray], Continuation | None]:
-            later = CallSignature(
-                tuple(x.shape for x in given), case.for_stream, part, part.numbers(given)
+        def named(results: Sequence[Any], plan: Plan) -> tuple[dict[str, Any], Continuation | None]:
+            return dict(
+                zip((x.name for x in plan.results), results, strict=False)
+            ), plan.continuation
+
+        def run(subgraph: Subgraph, given: Sequence[Tensor], in_loop: bool) -> Any:
+            shapes, numbers = tuple(x.shape for x in given), continuations.numbers(subgraph, given)
+            later = CallSignature(shapes, call.for_stream, subgraph, numbers)
+            return named(
+                *self._run(later, given, None if in_loop else allocate, path, spans, turns)
             )
-            path[later] = None
-            return self._run(later, given, spans, turns)
 
-        named = {spec.name: x for spec, x in zip(self._source.inputs, arrays, strict=True)}
+        known = dict(zip(plan.inputs, inputs, strict=True)) | named(results, plan)[0]
         try:
-            return follow(continuation, named, results, run), tuple(path)
+            return continuations.follow(plan.continuation, known, self._source.outputs, run), path
         except NodeError as error:
             raise InputError(f"the model can't take these inputs: {error}") from None
 
     def _run(
         self,
-        case: CallSignature,
-        arrays: Sequence[np.ndarray],
+        call: CallSignature,
+        inputs: Sequence[Tensor],
+        allocate: Allocate | None,
+        path: dict[CallSignature, Locations | None],
         spans: dict[CallSignature, list[Span]] | None,
         turns: Turns | None,
-    ) -> tuple[list[np.ndarray], Continuation | None]:
+    ) -> tuple[list[Any], Plan]:
+        def attempt(ready: Specialisation) -> tuple[list[Any], Plan]:
+            plan = ready.executor.plan
+            if allocate and not (plan.continuation or plan.subgraph):
+                results = [allocate(result, True) for result in ready.results]
+            else:
+                results = [self._allocated(x, allocate, plan.continuation) for x in ready.results]
+            own: list[Span] = []
+            path[call] = ready.run(inputs, results, None if spans is None else own, turns)
+            if spans is not None:
+                spans.setdefault(call, []).extend(own)
+            return results, plan
+
+        return self._with_fallback(call, attempt)
+
+    def _allocated(
+        self, result: Result, allocate: Allocate | None, later: Continuation | None
+    ) -> Tensor | None:
+        """Return memory for a result of one plan of several. Ours stays where it is computed."""
+        reads, device = later.reads if later else {}, result.device
+        is_output = allocate is not None and result.name in self._source.outputs
+        tensor = allocate(result, False) if allocate and is_output else None
+        if tensor is not None or (is_output and result.name not in reads):
+            return tensor
+        # A budget has room for the plans' own memory alone.
+        if is_cpu(device) or reads.get(result.name) or device in self.constraints.request.budgets:
+            return on_host(result)
+        with Blame(device, "memory"):
+            return Array(
+                result.shape,
+                result.dtype,
+                self._machine.devices[device],
+                self._machine.stream(device),
+            )
+
+    def _with_fallback(self, call: CallSignature, attempt: Callable[[Specialisation], T]) -> T:
+        """Try a call's plan, and try again with another for as long as devices fail."""
+        crowded = 0
         while True:
-            ready = self.cases.get(case) or self.specialise(case)
-            own = None if spans is None else spans.setdefault(case, [])
+            ready = self.ready.get(call) or self.specialise(call)
             try:
-                return ready.run(arrays, own, turns), ready.executor.plan.continuation
+                return attempt(ready)
             except FaultError as error:
                 with _compiling:
-                    self._record(case, error.faults, ready.executor.plan)
+                    self._record(call, error.faults, ready.executor.plan)
+            except OverBudgetError:
+                # The constants of other plans may be in the way, and else there is no room.
+                with _compiling:
+                    others = [k for k, x in self.ready.items() if x.executor is not ready.executor]
+                    if (crowded := crowded + (not others)) > 1:
+                        raise
+                    for other in others:
+                        del self.ready[other]
+                gc.collect()
             del ready  # its memory may be needed
-            if own:
-                own.clear()
 
-    def whole(self, path: Sequence[CallSignature], *, intended: bool = False) -> Plan:
-        """One plan for the parts on a path. If `intended`, it is as if no device had failed."""
+    def reserve(self, call: CallSignature) -> None:
+        self._with_fallback(call, Specialisation.reserve)
+
+    def whole(self, path: Path, *, intended: bool = False) -> Plan:
+        """Return one plan for those on a path. If `intended`, it is as if no device had failed."""
         plans = []
-        for case in {case.part: case for case in path}.values():
+        for call in {call.subgraph: call for call in path}.values():
             if intended:
-                plan, values = self.plan(case, [])
-            plan = plan.at(values) if intended else self.specialise(case).plan
-            inputs = case.part.inputs if case.part else self._source.inputs
-            plans.append((plan, [each.name for each in inputs]))
-        return joined(plans)
+                plan, values = self.plan(call, [])
+            else:
+                plan, values = (ready := self.specialise(call)).executor.plan, ready.values
+            locations = None if intended else path[call]
+            plans.append(routing.routed(plan, locations or routing.resident(plan)).at(values))
+        return joined(plans, self._source.outputs)
 
     def timed(
-        self, case: CallSignature, arrays: Sequence[np.ndarray], count: int
+        self, run: Callable[[dict[CallSignature, list[Span]]], Path], count: int
     ) -> tuple[Plan, list[float], list[Span]]:
-        """The median time of each step over some runs, and the spans of the middling run."""
+        """Return the plan of some runs, each step's median time, and the middling run's spans."""
         runs: list[list[Span]] = []
         timed = None
         while len(runs) < count:
-            _, path = self.run(case, arrays, spans := dict[CallSignature, list[Span]]())
-            steps = {x.part: self.specialise(x).executor.plan.steps for x in path}
-            firsts = dict(
-                zip(steps, itertools.accumulate(map(len, steps.values()), initial=0), strict=False)
+            path, numbers, spans = (
+                run(own := dict[CallSignature, list[Span]]()),
+                dict[object, int](),
+                list[Span](),
             )
-            run = [(firsts[x.part] + span[0], *span[1:]) for x in path for span in spans[x]]
-            runs, timed = [*(runs if steps == timed else ()), run], steps  # a device may fail
+            last = {call.subgraph: call for call in path}
+            plans = {
+                key: self.specialise(x).executor.routed(path[x] or ()).plan
+                for key, x in last.items()
+            }
+            for key, plan in plans.items():
+                for number in (i for i, step in enumerate(plan.steps) if not step.marker):
+                    numbers[key, number] = len(numbers)
+            for call, each in own.items():
+                known = (span for span in each if (call.subgraph, span[0]) in numbers)
+                spans += [(numbers[call.subgraph, span[0]], *span[1:]) for span in known]
+            runs, timed = [*(runs if plans == timed else ()), spans], plans  # a device may fail
         plan = self.whole(path)
         seconds = np.zeros((count, len(plan.steps)))
-        for row, run in zip(seconds, runs, strict=True):
-            for step, _, began, ended in run:
+        for row, spans in zip(seconds, runs, strict=True):
+            for step, _, began, ended in spans:
                 row[step] += ended - began
         return plan, np.median(seconds, 0).tolist(), runs[seconds.sum(1).argsort()[count // 2]]
 
-    def specialise(self, case: CallSignature) -> Specialisation:
+    def specialise(self, call: CallSignature) -> Specialisation:
         with _compiling:
-            while case not in self.cases:
-                faults, plan = [*self._faults[None], *self._faults.get(case, ())], None
+            while call not in self.ready:
+                faults, plan = [*self._faults[None], *self._faults.get(call, ())], None
                 try:
-                    plan, values = self.plan(case, faults)
-                    ready = Specialisation(self._executor(plan, values), values, self._draws)
+                    plan, values = self.plan(call, faults)
+                    ready = Specialisation(self._executor(plan, values), values)
                 except FaultError as error:
                     if set(error.faults) <= set(faults):  # or this would never end
                         raise DeviceError(str(error)) from None
-                    self._record(case, error.faults, plan)
+                    self._record(call, error.faults, plan)
                     continue
-                alike = [each for each in self.cases if each.part == case.part]
-                if len(alike) >= _MOST_CASES_OF_A_PART:
-                    del self.cases[alike[0]]
-                elif len(self.cases) >= _MOST_CASES:
-                    del self.cases[next(iter(self.cases))]
-                self.cases[case] = ready
+                alike = [each for each in self.ready if each.subgraph == call.subgraph]
+                if len(alike) >= _MOST_OF_A_SUBGRAPH:
+                    # A plan's only call stays, so that a decoder's steps don't evict its prompt.
+                    users = [self.ready[each].executor for each in alike]
+                    del self.ready[
+                        next(
+                            (x for x, y in zip(alike, users, strict=True) if users.count(y) > 1),
+                            alike[0],
+                        )
+                    ]
+                elif len(self.ready) >= _MOST_SIGNATURES:
+                    del self.ready[next(iter(self.ready))]
+                self.ready[call] = ready
                 if moved := [x for x in plan.steps if x.faults]:
                     placer = Placer(self.constraints, plan.faults)
                     self._warn(
@@ -204,71 +266,69 @@ class Specialiser:
                         for step in moved
                         for node in step.origins
                     )
-            return self.cases[case]
+            return self.ready[call]
 
     def _executor(self, plan: Plan, values: Values) -> Executor:
-        users = [case for case, ready in self.cases.items() if ready.executor.plan is plan]
-        old = self.cases[users[-1]].executor if users else None
-        if old is None or not old.is_elastic:
-            return self._load(plan, values, None)
-        if old.holds(values):
-            return old
-        new = self._load(plan, values, old)
-        for case in users:
-            self.cases.pop(case, None)
-        return new
-
-    def _load(self, plan: Plan, values: Values, outgrown: Executor | None) -> Executor:
-        """If a budget has no room, the other shapes give theirs up, once their calls end."""
-        deadline, weights = time.monotonic() + _PATIENCE_SECONDS, self._source.weights
+        """Return a plan's executor. Under a budget, others give way once their calls end."""
+        if found := next(
+            (x.executor for x in self.ready.values() if x.executor.plan is plan), None
+        ):
+            return found
+        deadline, workspaces = time.monotonic() + _PATIENCE_SECONDS, self.resources.workspaces
         while True:
             try:
-                return Executor(plan, values, weights, self._machine, self.holdings, outgrown)
+                return Executor(plan, values, self.resources)
             except OverBudgetError as error:
                 why = str(error)
-            self.cases.clear()
-            gc.collect()
-            is_empty = not any(each.account.held for each in self.holdings.values())
             if time.monotonic() > deadline:
-                raise DeviceError(why)
-            deadline = 0 if is_empty else deadline
-            time.sleep(0 if is_empty else 0.01)
+                raise OverBudgetError(why)
+            deadline = deadline if workspaces.are_busy else min(deadline, time.monotonic() + 0.1)
+            self.ready.clear()
+            workspaces.clear()
+            gc.collect()
+            time.sleep(0.01)
 
     def plans(self) -> list[Plan]:
-        """Those to save: the ones in use, and what they would be if no device were absent."""
+        """Return the plans to save: those in use, and what they would be with no device absent."""
         with _compiling:
             plans = list(self._saved)
-            for case, ready in self.cases.items():
+            for call, ready in self.ready.items():
                 made = [ready.executor.plan]
                 if self._machine.absences:
                     with contextlib.suppress(DeviceError):  # loading can still compile it
-                        made.append(self.plan(case, [])[0])
+                        made.append(self.plan(call, [])[0])
                 plans += [each for each in made if each not in plans]
             return plans
 
-    def plan(self, case: CallSignature, faults: Sequence[Fault]) -> tuple[Plan, Values]:
+    def plan(self, call: CallSignature, faults: Sequence[Fault]) -> tuple[Plan, Values]:
         def suits(name: str, target: object) -> bool:
             here = self._machine.targets[name]
-            return target == here or (isinstance(here, Gpu) and target == Gpu(here.kind))
+            return target == here or (
+                isinstance(here, Gpu) and target == Gpu(here.kind) and here.threads >= Gpu.threads
+            )
+
+        def has_room(plan: Plan, values: Values | None = None) -> bool:
+            if (values := values or call.served_by(plan)) is None:
+                return False
+            budgets = self.constraints.request.budgets
+            return all(
+                x <= budgets[k] for k, x in self._machine.footprints(plan, values, budgets).items()
+            )
 
         def fits(plan: Plan, values: Values) -> bool:
             found = {fault for fault in plan.faults if fault.cause not in _FORESEEN}
-            if (plan.for_stream, found) != (case.for_stream, set(faults)):
+            if (plan.for_stream, found) != (call.for_stream, set(faults)):
                 return False
-            budgets = self.constraints.request.budgets
-            return all(itertools.starmap(suits, plan.targets.items())) and all(
-                Layout(plan.at(values), self._machine).footprint(name) <= budgets[name]
-                for name in budgets.keys() & self._machine.devices.keys()
-            )
+            return all(itertools.starmap(suits, plan.targets.items())) and has_room(plan, values)
 
         with _compiling:
-            in_use = (ready.executor.plan for ready in reversed(self.cases.values()))
+            in_use = (ready.executor.plan for ready in reversed(self.ready.values()))
             for plan in {id(plan): plan for plan in (*in_use, *self._saved)}.values():
-                if (values := case.served_by(plan)) is not None and fits(plan, values):
+                if (values := call.served_by(plan)) is not None and fits(plan, values):
                     break
             else:
-                plan = self._compile_for(case, Placer(self.constraints, faults))
-                values = case.served_by(plan)
+                plan = self._compile_for(call, Placer(self.constraints, faults), has_room)
+                values = call.served_by(plan)
                 assert values is not None
         # It may have been made where a device was absent for another reason.
         here = {fault: fault for fault in faults}
@@ -277,18 +337,23 @@ class Specialiser:
         return plan, values
 
     def _record(self, failed: CallSignature, faults: Sequence[Fault], plan: Plan | None) -> None:
+        # A kernel whose block is too large for the device is compiled again with smaller ones.
+        if any([self._machine.limit_blocks(x.device, x.threads) for x in faults if x.threads]):  # noqa: C419
+            return
         if self.constraints.fallback is None:
             raise DeviceError(f"{faults[0].why}; fallback is off") from None
         for fault in faults:
             there = (x for x in (plan.steps if plan else ()) if x.device == fault.device)
             held = fault.held or tuple(node.name for step in there for node in step.origins)
             scope = None if fault.cause in _LASTING else failed
+            if plan and fault in plan.faults:  # it has been avoided as far as it can be
+                raise DeviceError(fault.why) from None
             if fault not in self._faults.setdefault(scope, []):
                 self._faults[scope].append(replace(fault, held=held))
-            for case, ready in list(self.cases.items()):
-                uses = any(step.device == fault.device for step in ready.executor.plan.steps)
-                if uses and scope in (None, case):
-                    del self.cases[case]
+            for call, ready in list(self.ready.items()):
+                if fault.device in ready.executor.contexts and scope in (None, call):
+                    del self.ready[call]
+        self.resources.workspaces.clear()
 
     def _warn(self, choices: Iterable[tuple[Origin, Choice]]) -> None:
         moves: defaultdict[object, list[tuple[Fault, str, str]]] = defaultdict(list)

@@ -25,7 +25,7 @@ _ANY = Speed(1e9, 1e9, 0, 1e9, 0)
 
 @dataclass(frozen=True)
 class Piece:
-    """What would be one kernel; with no nodes, an input of the model."""
+    """A piece is what would be one kernel, or if it has no nodes, an input of the model."""
 
     output_bytes: int
     origins: Sequence[Origin] = ()
@@ -34,6 +34,9 @@ class Piece:
     weight_bytes: int = 0
     inputs: Sequence[int] = ()
     is_returned: bool = False
+    repeats: int = 1
+    copies: int = 1
+    """Its work is expected `repeats` times in a call, and a copy of its output costs this many."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Optimiser:
         def on(device: str) -> float:
             back = piece.output_bytes * (piece.is_returned and not is_cpu(device))
             speed = self._speed(device)
-            return speed.kernel(piece.origins, piece.work) + speed.copy(back)
+            return speed.kernel(piece.origins, piece.work, piece.repeats) + speed.copy(back)
 
         if not piece.origins:
             return {HOST: 0.0}
@@ -88,7 +91,7 @@ class Optimiser:
         return costs
 
     def _in_hand(self, piece: Piece) -> int:
-        """The activations that it holds at once."""
+        """Return the bytes of the activations that a piece holds at once."""
         return piece.output_bytes + sum(self._pieces[i].output_bytes for i in piece.inputs)
 
     def _inertia(self, earlier: str, later: str, cost: float) -> float:
@@ -103,7 +106,7 @@ class Optimiser:
             first = next(iter(costs))
             for device in list(costs)[1:] if with_inertia else ():
                 costs[device] += self._inertia(first, device, costs[device])
-            copies = {d: self._speed(d).copy(piece.output_bytes) for d in names}
+            copies = {d: self._speed(d).copy(piece.output_bytes) * piece.copies for d in names}
             far = {d: seconds for d, seconds in copies.items() if not is_cpu(d)}
             is_callers = piece.is_returned or not piece.origins
             reads = [self._names[x] for x in piece.inputs]
@@ -179,14 +182,19 @@ class Optimiser:
             )
         return remarks
 
-    def tighten(self, device: str, needed: int) -> None:
-        """The last decision passes the budget, once activations and scratch are counted."""
-        there = [i for i, name in enumerate(self._chosen) if name == device]
-        movable = [
+    def movable(self, device: str) -> list[int]:
+        """Return the pieces that the last decision put on a device, and that could go elsewhere."""
+        there = (i for i, name in enumerate(self._chosen) if name == device)
+        return [
             i
             for i in there
             if any((i, x) not in self._barred for x in self._costs[i] if x != device)
         ]
+
+    def tighten(self, device: str, needed: int) -> None:
+        """Make room on a device whose budget the last decision has turned out to pass."""
+        there = [i for i, name in enumerate(self._chosen) if name == device]
+        movable = self.movable(device)
         if not movable:
             raise self._no_room(device, needed, [self._pieces[i] for i in there])
         excess = needed - self._budgets[device]

@@ -16,8 +16,8 @@ from tvmsched.runtime.formats import archive
 from tvmsched.runtime.plan import Origin, Plan, Shape, Step, Work, is_cpu
 
 VERSION = 1
-# Work outside a product has no fused multiply-adds and no register tiles.
-_PRODUCT_ADVANTAGE = 4
+# Work outside a contraction has no fused multiply-adds and no register tiles.
+_CONTRACTION_ADVANTAGE = 4
 _RATES, _DELAYS = ("gflops", "memory_gbps", "copy_gbps", "correction"), ("launch_us", "copy_us")
 FIGURES = (*_RATES[:3], *_DELAYS)
 """Those that hold for any model."""
@@ -38,11 +38,11 @@ class Speed:
     """Of the inputs that they were measured with."""
 
     def estimate(self, work: Work) -> float:
-        arithmetic = (work.products + _PRODUCT_ADVANTAGE * work.others) / self.gflops
+        arithmetic = (work.contractions + _CONTRACTION_ADVANTAGE * work.others) / self.gflops
         return self.launch_us / 1e6 + (arithmetic + work.moved / self.memory_gbps) / 1e9
 
-    def kernel(self, origins: Sequence[Origin], work: Work) -> float:
-        return self.kernels.get(label(origins), self.estimate(work) * self.correction)
+    def kernel(self, origins: Sequence[Origin], work: Work, repeats: int = 1) -> float:
+        return self.kernels.get(label(origins), self.estimate(work) * self.correction * repeats)
 
     def copy(self, size: int) -> float:
         return self.copy_us / 1e6 + size / self.copy_gbps / 1e9 if size else 0.0

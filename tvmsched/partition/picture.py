@@ -35,8 +35,7 @@ def boxes(plan: Plan, source: Source) -> list[Box]:
     maker = {i: b.source for i, b in enumerate(plan.buffers) if b.kind == "input"}
     for step in plan.steps:
         reads = sorted({maker[b] for b in step.buffers if b in maker})
-        written = [b for launch in step.launches for b in launch.buffers[: launch.writes]]
-        maker |= dict.fromkeys((*written, *step.copy[1:]), len(found))
+        maker |= dict.fromkeys(step.written, len(found))
         if step.copy:
             size = plan.buffers[step.copy[0]].size
             found.append(Box(f"copy to {step.device}", f"{size:,} bytes", step.device, reads, True))

@@ -6,19 +6,17 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, overload
+from typing import overload
 
 from tvmsched.errors import InputError
 from tvmsched.partition import costs, files, overlap, picture
+from tvmsched.partition.placer import Constraints
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Device
-from tvmsched.runtime.execution.workspace import Span
+from tvmsched.runtime.execution.binding import Span
 from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Plan, Step, timeline
-
-if TYPE_CHECKING:
-    from tvmsched.partition.placer import Constraints
 
 
 @dataclass(frozen=True)

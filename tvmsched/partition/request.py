@@ -14,7 +14,6 @@ from typing import Any
 
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.partition import costs, files
-from tvmsched.partition.placement import Placement
 from tvmsched.runtime import devices
 from tvmsched.runtime.formats import tuning
 from tvmsched.runtime.formats.archive import as_path
@@ -26,7 +25,7 @@ _BY_TYPE = "op:"
 
 
 def updated(request: Request, nodes: Sequence[Origin], **given: Any) -> Request:
-    """`request` with those of `compile`'s arguments that are given."""
+    """Return `request` with those of `compile`'s arguments that are given."""
     if "devices" in given:
         request = replace(request, devices=_devices(given["devices"]))
     if "pin" in given:
@@ -81,10 +80,10 @@ def _devices(given: Any) -> Any:
 
 
 def read_pins(given: Any, nodes: Sequence[Origin]) -> list[tuple[str, str]]:
-    """Patterns and devices, from a mapping, a Placement, or the path of a placement file."""
+    """Return patterns and devices, from a mapping, a Placement, or the path of a placement file."""
     if isinstance(given, str | os.PathLike):
         entries = files.read_pins(as_path(given))
-    elif isinstance(given, Placement):
+    elif isinstance(getattr(given, "pins", None), Mapping):  # a Placement
         entries = [(name, device, "") for name, device in given.pins.items()]
     elif isinstance(given, Mapping) or given is None:
         entries = [(pattern, device, "") for pattern, device in (given or {}).items()]
@@ -104,7 +103,7 @@ def read_pins(given: Any, nodes: Sequence[Origin]) -> list[tuple[str, str]]:
 
 
 def _modules(node: Origin) -> list[str]:
-    """The paths of the PyTorch modules that a node called "a.b@name" is inside."""
+    """Return the paths of the PyTorch modules that a node called "a.b@name" is inside."""
     path = node.name.rpartition("@")[0]
     return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []
 

@@ -19,7 +19,7 @@ from tvmsched.model import Model
 from tvmsched.partition.request import Matcher
 from tvmsched.pytorch.segments import Cut
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.plan import HOST, Origin
+from tvmsched.runtime.plan import Origin
 
 # What `torch.compile` wraps a function in. PyTorch tells a backend neither the model that a graph
 # is from nor, when models share a graph, which is running, but this function's frame has both.
@@ -113,10 +113,10 @@ class Capture:
         named = [*(devices if isinstance(devices, list | tuple) else [devices]), *pins.values()]
         return all(str(each).startswith("cpu") for each in named)
 
-    def _compile(self, source: Source) -> Model:
-        """Compile one segment, leaving out the pins that match nothing in it."""
+    def _compile(self, source: Source, home: str) -> Model:
+        """Compile a segment whose tensors are on `home`, with the pins that match in it."""
         pins, matcher = self._options.get("pin") or {}, Matcher(source.nodes)
-        devices = self._options.get("devices") or [HOST, *pins.values()]
+        devices = self._options.get("devices") or [home, *pins.values()]
         own = {pattern: device for pattern, device in pins.items() if matcher.find(pattern)}
         options: dict[str, Any] = self._options | {"pin": own, "devices": devices}
         return api.compile(source, **options)

@@ -72,6 +72,9 @@ class DeviceTensor(torch.Tensor):
         """Return the elements as they are now, as an eager tensor."""
         return self._memory.read(Window.of(self))
 
+    def _elements(self) -> Any:
+        return self.elem._elements()
+
     @property
     def data(self) -> Any:
         return torch.Tensor.data.__get__(self)

@@ -13,17 +13,18 @@ from torch.fx import Graph, GraphModule, Node
 
 from tvmsched.frontends.pytorch import calls, graphs
 from tvmsched.frontends.pytorch.graphs import is_free, value_of
-from tvmsched.model import Model
+from tvmsched.model import Model, foreign
 from tvmsched.pytorch import weights
 from tvmsched.runtime.formats.saved import Source
 
-Compile = Callable[[Source], Model]
+Compile = Callable[[Source, str], Model]
 # A weight that changes more often than this is packed in each call, as any input is.
 _MOST_CHANGES = 1
+_ON_CPU = torch.empty(0, device="cpu")
 
 
 class Segment:
-    """Nodes in order, as a function from the values that they read to those that others need."""
+    """A segment is a run of nodes, as a function from what they read to what others need."""
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], cut: Cut) -> None:
         self.__name__, self._cut = "segment", cut
@@ -35,6 +36,9 @@ class Segment:
         numbers = [x for x in read if x not in inside and x not in tensors]
         self._measured = {x: axes[str(value_of(x))] for x in numbers if str(value_of(x)) in axes}
         self.inputs = [*tensors, *(x for x in numbers if x not in self._measured)]
+        values = (value_of(x) for x in (*tensors, *outputs))
+        self._on_gpu = next((x for x in values if torch.is_tensor(x) and x.is_cuda), None)
+        """The segment's results are made where this tensor is, or else on the CPU."""
         self._changes = Counter[int]()
         self._ready: tuple[Model, dict[int, weights.Watch]] | None = None
         self._lock = threading.Lock()
@@ -65,7 +69,8 @@ class Segment:
             translation.measure(node, tensor, axis)
         for node in self._nodes:
             translation.write(node)
-        return self._cut.compile(translation.source("the PyTorch graph", self._outputs)), watches
+        source = translation.source("the PyTorch graph", self._outputs)
+        return self._cut.compile(source, foreign.device_of(self._on_gpu)), watches
 
     def __call__(self, *given: Any) -> list[Any]:
         ready = self._ready
@@ -79,22 +84,27 @@ class Segment:
                     self._ready = self._compile(given)
                 ready = self._ready
         model, packed = ready
-        inputs = (x for i, x in enumerate(given) if i not in packed)
-        results = model(*(x.numpy(force=True) if torch.is_tensor(x) else x for x in inputs))
-        return list(map(_laid_out, map(torch.from_numpy, results), map(value_of, self._outputs)))
+        inputs = [x for i, x in enumerate(given) if i not in packed]
+        results = foreign.run(model, inputs, _ON_CPU if self._on_gpu is None else self._on_gpu)
+        return list(map(_laid_out, results, map(value_of, self._outputs)))
 
 
 def _laid_out(result: Any, like: Any) -> Any:
-    """In the order that it was traced in, which later views rely on."""
+    """Return a result with the device and strides that it was traced with, as views assume."""
     strides = list(map(calls.example, like.stride()))
     order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-    if result.permute(order).is_contiguous():
+    if result.device == like.device and result.permute(order).is_contiguous():
         return result
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=like.device).copy_(
+        result
+    )
 
 
 class Cut:
-    """A view or a size is written into each segment that reads it, and kept for PyTorch's nodes."""
+    """A cut is a graph in segments.
+
+    A view or a size is written into each segment that reads it, and kept for PyTorch's nodes.
+    """
 
     def __init__(
         self,
@@ -131,7 +141,7 @@ class Cut:
         self.run = self._rewritten(module, nodes, list(filter(None, runs))).forward
 
     def _with_free(self, roots: Iterable[Node]) -> list[Node]:
-        """With the views and the sizes that they read."""
+        """Return some nodes with the views and the sizes that they read."""
         found = set(waiting := list(roots))
         while waiting:
             fresh = {x for x in waiting.pop().all_input_nodes if is_free(x) and x in self._ours}
@@ -152,7 +162,7 @@ class Cut:
         graph, values, remaining = Graph(), dict[Node, Node](), set(kept)
 
         def value(node: Node) -> Node:
-            """Each is made when it is first needed."""
+            """Return a node's value in the new graph, making it when it is first needed."""
             if node not in values and node in owners:
                 outputs = [x for x in runs[owners[node]] if x in needed]
                 self.segments.append(segment := Segment(members[owners[node]], outputs, self))

@@ -23,7 +23,7 @@ from tvmsched.runtime.plan import HOST
 _WORDS = 1024
 # Less than this is quicker to compare with a copy.
 _FEWEST_PAGES = 16
-# With more rows, the checksum is a smaller share of a product than packing saves.
+# With more rows, the checksum is a smaller share of a matmul than packing saves.
 _MOST_ROWS = 128
 _FACTORS = np.random.default_rng().integers(1, 1 << 32, _WORDS, np.uint32)
 
@@ -36,7 +36,7 @@ _SUMS = kernels.Primitive("checksum", _sums)
 
 
 def is_quicker_in_place(weight: Node) -> bool:
-    """Whether a CPU would spend more on watching it than its readers gain by its being packed."""
+    """Return whether a CPU would spend more on watching a weight than it gains by packing it."""
     aten = torch.ops.aten
 
     def is_light(matrix: Node, user: Node) -> bool:
@@ -45,7 +45,7 @@ def is_quicker_in_place(weight: Node) -> bool:
         if user.target not in (aten.mm.default, aten.addmm.default) or user.args[-1] is not matrix:
             return user.target is aten.embedding.default
         rows, value = value_of(user).shape[0], value_of(matrix)
-        # As in `schedules.products.few_rows`; under four, a product packs nothing.
+        # As in `schedules.products.few_rows`; under four, a matmul packs nothing.
         most = min(_MOST_ROWS, min(value.shape) // 4) if value.stride(0) == 1 else 3
         return isinstance(rows, int) and rows <= most
 
@@ -53,9 +53,9 @@ def is_quicker_in_place(weight: Node) -> bool:
 
 
 def can_watch(tensor: Any) -> bool:
-    """Whether its elements fill one run of memory."""
+    """Return whether a tensor's elements fill one run of the host's memory."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.numel() > 0 and tensor.detach().permute(order).is_contiguous()
+    return tensor.is_cpu and tensor.numel() > 0 and tensor.detach().permute(order).is_contiguous()
 
 
 class Watch:

@@ -16,7 +16,7 @@ from tvmsched.codegen import gpu, operators
 from tvmsched.errors import DeviceError, InputError, ModelError
 from tvmsched.frontends.relay import analysis, export, expr
 from tvmsched.frontends.relay.expr import Expr, Function
-from tvmsched.model import Model
+from tvmsched.model import Model, arguments
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
@@ -139,7 +139,7 @@ class GraphModule:
                     raise InputError(f"{name!r} is a constant, since it was in params: build again")
                 continue
             spec = self._spec(name)
-            (checked,) = signature.bind([spec], [array], {})
+            checked = arrays.to_numpy(arguments.as_input(spec, array))
             signature.check_shapes([spec], [checked.shape])
             self._inputs[spec.name] = checked.copy()
 

@@ -1,1 +1,1 @@
-"""Runs and stores compiled models. Nothing here needs TVM's compiler."""
+"""Runs and stores compiled models. Nothing here imports the compiler."""

@@ -1,4 +1,4 @@
-"""A def as a function of arrays."""
+"""An Operator is a def as a function of arrays."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from tvmsched.errors import InputError
 from tvmsched.frontends.tc import lowering
 from tvmsched.frontends.tc.program import Program
 from tvmsched.frontends.tc.syntax import Definition
-from tvmsched.model import Model, autograd, foreign
+from tvmsched.model import Model, arguments, autograd, foreign
 from tvmsched.model.recent import Recent
 from tvmsched.model.untraced import untraced
 from tvmsched.runtime import devices
+from tvmsched.runtime.devices import arrays
+from tvmsched.runtime.devices.arrays import Tensor
 from tvmsched.runtime.formats.tuning import Settings
-from tvmsched.runtime.plan import HOST, signature
+from tvmsched.runtime.plan import HOST
 from tvmsched.tc.options import Factory, budget, settings
 from tvmsched.tune import Result, models, session
 
@@ -26,7 +28,7 @@ _MOST_MODELS = 64
 
 
 class Operator:
-    """Get one from `tc.define`. Each new set of sizes is compiled once."""
+    """An operator compiles once for each new set of sizes. Get one from `tc.define`."""
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class Operator:
         cache: Any = None,
         reorder_function: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """Arrays of the inputs' kind: one, or a tuple of several. `cache` is a tuning log."""
+        """Return one array of the inputs' kind, or a tuple of several. `cache` is a tuning log."""
         chosen = settings(options)
         if cache:
             chosen = session.winning(session.log_path(cache)) | chosen
@@ -78,7 +80,7 @@ class Operator:
         return autograd.record(forward, derived, inputs, fills=self._backward is not None)
 
     def gradient(self, *values: Any, device: Any = None) -> tuple[Any, ...]:
-        """The derived gradient by each input, given the inputs and then those of the outputs.
+        """Return the derived gradient by each input, given the inputs and then the outputs'.
 
         None stands for an output that has none, and for an input that is not of floats.
         """
@@ -118,17 +120,17 @@ class Operator:
             return self._device or foreign.device_of(foreign.leader(inputs))
         return str(devices.device(device))
 
-    def _bound(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+    def _bound(self, inputs: Sequence[Any]) -> list[Tensor]:
         if len(inputs) != len(self._specs):
             raise InputError(f"{self!r} takes {len(self._specs)} inputs, not {len(inputs)}")
-        return signature.bind(self._specs, list(map(foreign.to_numpy, inputs)), {})
+        return arguments.bind(self._specs, list(map(foreign.shared, inputs)), {})
 
-    def _model(
-        self, given: Sequence[np.ndarray], chosen: Settings, device: str, *more: Any
-    ) -> Model:
+    def _model(self, given: Sequence[Tensor], chosen: Settings, device: str, *more: Any) -> Model:
         named = zip(self._specs, given, strict=False)
         steers = {
-            x.name: int(value) for x, value in named if x.name in self._steering and not value.ndim
+            x.name: int(foreign.to_numpy(value))
+            for x, value in named
+            if x.name in self._steering and not value.shape
         }
         chosen = self._settings | chosen
 
@@ -145,27 +147,28 @@ class Operator:
                 self.autotune(*given, device=where, **self._factory.arguments)
             self._tuned.add(key)
         model = self._model(given, chosen, where)
-        results: list[Any] = model(*given)
         if outputs is None:
-            results = [foreign.like(x, foreign.leader(inputs)) for x in results]
+            results = foreign.run(model, given, foreign.leader(inputs))
         else:
-            results = foreign.fill(outputs, results, model.output_names)
+            results = foreign.run_into(model, given, outputs)
         return tuple(results) if results[1:] else results[0]
 
     def _gradient_call(
         self,
         chosen: Settings,
         device: str,
-        given: Sequence[np.ndarray],
+        given: Sequence[Tensor],
         heads: Sequence[Any],
         needs: Sequence[bool],
-    ) -> tuple[Model, list[np.ndarray], list[int]] | None:
-        known = {i: np.asarray(foreign.to_numpy(x)) for i, x in enumerate(heads) if x is not None}
-        known = {i: x for i, x in known.items() if x.dtype.kind == "f"}
-        wanted = [i for i, x in enumerate(given) if needs[i] and x.dtype.kind == "f"]
+    ) -> tuple[Model, list[Tensor], list[int]] | None:
+        known = {
+            i: arrays.as_tensor(foreign.shared(x)) for i, x in enumerate(heads) if x is not None
+        }
+        known = {i: x for i, x in known.items() if np.dtype(x.dtype).kind == "f"}
+        wanted = [i for i, x in enumerate(given) if needs[i] and np.dtype(x.dtype).kind == "f"]
         if not wanted:
             return None
-        types = [(i, x.dtype.name) for i, x in known.items()]
+        types = [(i, arrays.dtype_of(x)) for i, x in known.items()]
         return self._model(given, chosen, device, types, wanted), [*given, *known.values()], wanted
 
     def _derived(
@@ -179,6 +182,7 @@ class Operator:
         where, found = self._where(device, inputs), {}
         if call := self._gradient_call(chosen, where, self._bound(inputs), heads, needs):
             model, given, wanted = call
-            results = (foreign.like(x, foreign.leader(inputs)) for x in model(*given))
-            found = dict(zip(wanted, results, strict=True))
+            found = dict(
+                zip(wanted, foreign.run(model, given, foreign.leader(inputs)), strict=True)
+            )
         return [found.get(i) for i in range(len(inputs))]

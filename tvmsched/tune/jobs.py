@@ -44,10 +44,10 @@ class ModelJob:
         source, _ = saved.load(as_path(self.path))
         source = replace(source, request=saved.Request(exact=source.request.exact))
         model = api.prepare(source, (), None, self.threads, pin={"*": device}, tuning=settings)
-        results, call = model(*self.inputs), model._prepare(self.inputs, {})
+        results = model(*self.inputs)
 
         def timed() -> Mapping[str, float]:
-            plan, seconds, _ = model._specialiser.timed(*call, 1)
+            plan, seconds, _ = model._timed(self.inputs, {}, 1)
             totals: defaultdict[str, float] = defaultdict(float)
             for step, each in zip(plan.steps, seconds, strict=True):
                 totals[step.workload] += each

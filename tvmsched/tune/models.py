@@ -8,6 +8,7 @@ from typing import Any
 
 from tvmsched.errors import InputError
 from tvmsched.model import Model
+from tvmsched.runtime.devices.arrays import to_numpy
 from tvmsched.runtime.formats import saved
 from tvmsched.runtime.formats.archive import scratch_folder
 from tvmsched.runtime.plan import signature
@@ -41,7 +42,7 @@ def run(
     with scratch_folder() as folder:
         jobs = []
         for number, (each, inputs) in enumerate(calls):
-            arrays = signature.bind(each.inputs, inputs_for(each.inputs, inputs), {})
+            arrays = list(map(to_numpy, each._bind(inputs_for(each.inputs, inputs), {})))
             saved.save(path := Path(folder, f"{number}.tvms"), each._source, ())
             jobs.append(ModelJob(str(path), arrays, each.threads))
         return session.run(jobs, devices, budget, cache, search)

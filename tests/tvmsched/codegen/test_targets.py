@@ -16,8 +16,8 @@ from tvmsched.codegen.formulas import Formulas
 from tvmsched.compiler import driver, pipeline
 from tvmsched.frontends.onnx import program
 from tvmsched.graph.graph import placeholder
-from tvmsched.model.specialiser import CallSignature
 from tvmsched.partition.placer import Constraints, Placer
+from tvmsched.runtime.plan.signature import CallSignature
 
 ELF_MACHINE = {"x86_64": 62, "aarch64": 183}
 MULTIPLY_ADD = {"avx512": r"vfmadd\w+.*%zmm", "avx2": r"vfmadd\w+.*%ymm", "neon": r"fmla\s+v"}

@@ -1,13 +1,14 @@
 """Branches, loops and shapes that depend on the values of the inputs."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 import tvmsched as ts
-from tests.nets import Net, assert_close, reference
+from tests.nets import Net, assert_close, devices_of, python, reference
 
 STEP, FLAG = ("int64", ()), ("bool", ())
 
@@ -142,3 +143,128 @@ def test_nesting_past_the_limit(tmp_path):
     assert net.run(nested(24)) == [False]
     with pytest.raises(ts.ModelError, match="nest over 24 deep"):
         ts.compile(net.model(nested(25)))
+
+
+def stepping(stops=False):
+    """A loop that gathers by its count, branches, swaps two carried values and stacks a third."""
+    net, row = Net(), ("float32", (4,))
+    x, trips = net.input((600, 4), "x", ["n", 4]), net.input(np.array(7), "trips")
+    weights = net.weight(4, 4) / 2
+
+    def body(step, going, a, b, c):
+        new = net.Tanh(
+            net.Add(net.MatMul(a, weights, name="mix"), net.Gather(x, step)), name="tanh"
+        )
+        sides = [net.subgraph(lambda f=f: [f(new, b)]) for f in (net.Sub, net.Mul)]
+        is_up = net.Greater(net.ReduceSum(net.Gather(x, step), keepdims=0), 0.0)
+        chosen = net.If(is_up, then_branch=sides[0], else_branch=sides[1])
+        return net.Less(step, 4) if stops else going, net.Tanh(chosen), c, b, new
+
+    graph = net.subgraph(body, STEP, FLAG, row, row, row, outputs=[FLAG, row, row, row, row])
+    starts = net.input((4,), "start"), net.random(4), net.random(4)
+    return net, net.model(*net.Loop(trips, np.array(True), *starts, body=graph, outputs=4))
+
+
+def _python_calls(function):
+    events = []
+    sys.setprofile(lambda *event: events.append(None))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return len(events)
+
+
+def test_a_loop_takes_its_steps_with_no_python():
+    net, proto = stepping()
+    model = _check(net, proto, {"trips": 500}, {"trips": 1}, {"x": net.random(9, 4)})
+    few, many = ({"trips": np.array(n)} for n in (7, 500))
+    assert _python_calls(lambda: model(**net.feed | many)) < 2 * _python_calls(
+        lambda: model(**net.feed | few)
+    )
+    assert model(**net.feed | {"trips": 0})[3].shape == (0, 4)
+    with pytest.raises(ts.InputError, match="index 600 is out of range for an axis of size 600"):
+        model(**net.feed | {"trips": 603})
+    assert "mix" in {node for kernel in model.profile(**net.feed) for node in kernel.nodes}
+
+
+opencl = pytest.mark.requires_device("opencl")
+
+
+@pytest.mark.parametrize(
+    ("pin", "stops"),
+    [
+        ({"*": "cpu:1"}, True),
+        ({"*": "cpu", "mix": "cpu:1"}, False),
+        pytest.param({"*": "opencl:0"}, True, marks=opencl),
+        pytest.param({"*": "cpu", "mix": "opencl:0", "tanh": "opencl:0"}, False, marks=opencl),
+    ],
+    ids=str,
+)
+def test_the_body_of_a_loop_is_placed(pin, stops):
+    net, proto = stepping(stops)
+    model = _check(net, proto, {"trips": 3}, {"trips": 30}, pin=pin, fallback=None)
+    assert devices_of(model)["mix"] == pin.get("mix", pin["*"])
+
+
+@opencl
+def test_a_counted_loop_on_a_device_copies_nothing_for_a_step(transfers):
+    net, row = Net(), ("float32", (4,))
+    graph = net.subgraph(
+        lambda total, item: [net.Add(total, item)] * 2, row, row, outputs=[row, row]
+    )
+    x = net.input((300, 4), "x", ["n", 4])
+    proto = net.model(*net.Scan(net.random(4), x, body=graph, num_scan_inputs=1, outputs=2))
+    model = _check(net, proto, pin={"*": "opencl"}, fallback=None)
+    transfers.clear()
+    model(**net.feed)
+    assert len(transfers) < 8
+    assert set(devices_of(model).values()) == {"opencl:0"}
+
+
+def test_branches_of_one_shape_are_one_plan_and_check_only_their_own_indices(compiles):
+    net = Net()
+    x, at = net.input((5, 3), "x", ["n", 3]), net.input(np.array(9), "at")
+    y = net.Exp(x)
+    for _ in range(3):
+        sides = (
+            net.subgraph(lambda y=y: [net.Add(y, net.Gather(x, at))]),
+            net.subgraph(lambda y=y: [y]),
+        )
+        y = net.If(net.input(np.array(False)), then_branch=sides[0], else_branch=sides[1])
+    model = _check(net, net.model(y), {"x2": True, "at": 1}, {"x3": True, "x4": True, "at": -1})
+    assert len(compiles) == 1
+    with pytest.raises(ts.InputError, match="index 9 is out of range"):
+        model(**net.feed | {"x3": np.array(True)})
+
+
+def test_a_loop_that_runs_off_its_data_stops_and_one_that_never_ends_can_be_interrupted():
+    python("""
+        import signal, numpy as np, pytest, tvmsched as ts
+        from tests.nets import Net
+
+        net, signal_after = Net(), lambda: signal.setitimer(signal.ITIMER_REAL, 0.2)
+        x, stride = net.input(np.ones(5, np.float32)), net.input(np.array(1))
+        def body(step, _, at):
+            return net.Greater(net.Gather(x, at), 0.0), net.Add(at, stride)
+        graph = net.subgraph(body, ("int64", ()), ("bool", ()), ("int64", ()))
+        model = ts.compile(net.model(net.Loop("", np.array(True), np.array(0), body=graph)))
+        with pytest.raises(ts.InputError, match="index 5 is out of range"):
+            model(np.ones(5, np.float32), 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal_after(), model(np.ones(5, np.float32), 0)
+        assert model(np.float32([1, 1, 0, 1, 1]), 1) == [3]
+    """)
+
+
+def test_a_random_operator_draws_anew_in_each_step():
+    net = Net()
+    graph = net.subgraph(
+        lambda _, going: [going, net.RandomUniform(shape=[3])],
+        STEP,
+        FLAG,
+        outputs=[FLAG, ("float32", (3,))],
+    )
+    (drawn,) = net.run(net.Loop(np.array(4), "", body=graph))
+    assert len(np.unique(drawn, axis=0)) == 4

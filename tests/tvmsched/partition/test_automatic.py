@@ -148,7 +148,7 @@ def test_the_allocator_holds_threads_and_shapes_to_the_budget():
     def call(rows):
         x = np.full((rows, 256), rows, np.float32)
         assert_close(model(x), reference(proto, {"x": x}))
-        return model._specialiser.holdings["cpu:0"].account.held
+        return model._specialiser.resources.holdings["cpu:0"].held
 
     with ThreadPoolExecutor(6) as pool:
         assert max(pool.map(call, [256] * 12 + [200] * 12 + [256] * 3)) <= budget

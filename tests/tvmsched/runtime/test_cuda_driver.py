@@ -1,47 +1,26 @@
 """Models on CUDA, with a simulated driver that runs the generated source on the CPU."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
-import numpy as np
-import onnx
 import pytest
 
-from benchmarks import gpu_kit
-from tests.nets import python, small_cnn
-
-SIMULATOR = Path(__file__).with_name("simulated_cuda")
+from tests import simulator
+from tests.nets import python
 
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
-    """The environment in which a process finds the simulator."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
-    if not ((toolkit / "cuda.h").exists() and shutil.which("c++")):
+    if not simulator.is_possible():
         pytest.skip("it needs cuda.h and a C++ compiler")
-    folder = tmp_path_factory.mktemp("cuda")
-    flags = ["-shared", "-fPIC", f"-isystem{toolkit}", "-o", folder / "libcuda.so.1", "-ldl"]
-    subprocess.run(["c++", SIMULATOR / "driver.cpp", *flags], check=True)
-    return {
-        "PATH": f"{SIMULATOR}{os.pathsep}{os.environ['PATH']}",
-        "SIMULATED_LIBRARIES": str(folder),
-        "TVMSCHED_CACHE_DIR": str(folder / "cache"),
-    }
+    return simulator.build(tmp_path_factory.mktemp("cuda"))
 
 
-def _run(script, simulated):
-    preamble = f"""
+def _run(script, simulated, **more):
+    preamble = """
         import ctypes, functools, os, pytest, tvmsched as ts
         from tests.nets import *
-        from tvmsched.runtime.devices import cuda
-        library = ctypes.CDLL("{simulated["SIMULATED_LIBRARIES"]}/libcuda.so.1")
-        cuda._driver = lambda: library
+        driver = ctypes.CDLL("libcuda.so.1")
+        counted = lambda name: ctypes.c_size_t.in_dll(driver, "simulated_" + name).value
     """
-    python(preamble + script, **simulated)
+    python(preamble + script, **simulated | more)
 
 
 @pytest.mark.long
@@ -61,63 +40,139 @@ def test_whole_and_split_models(simulated):
     _run(script, simulated)
 
 
-def test_eager_tensors_stay_on_the_gpu(simulated):
+def test_data_stays_on_the_gpu_and_copies_do_not_block(simulated):
     script = """
-        import warnings; warnings.simplefilter("error")
+        import warnings; warnings.simplefilter("error", ts.FallbackWarning)
+        from tests.tvmsched.test_run import two_outputs
+        from tests.tvmsched.test_sessions import STATE, Oracle, decoder
+
         t = ts.eager.Tensor(x := np.arange(12, dtype=np.float32).reshape(3, 4)).cuda()
         y = (t[1:] @ t.T).sum(1)
         assert (y.device, y.np().tolist()) == (ts.device("cuda"), (x[1:] @ x.T).sum(1).tolist())
-        assert (t * t).grad(t)().cpu().np().tolist() == (2 * x).tolist()
+
+        net, proto, _ = two_outputs()
+        (model := ts.compile(proto, devices="cuda"))(**net.feed)
+        for rows in (300, 300, 200, 100):
+            given, before = ts.array(x := net.random(rows, 8), "cuda"), counted("bytes")
+            graphs = counted("graphs")
+            results = model.run([given], device="cuda")
+            assert counted("bytes") - before < 100
+            assert_close([each.numpy() for each in results], reference(proto, {"x": x}))
+        assert counted("graphs") == graphs  # new pointers and sizes only patch it
+
+        net, proto = decoder()
+        session = ts.compile(proto, state=STATE, devices="cuda").session()
+        oracle = Oracle(net, proto)
+        oracle.step(session, 2)
+        assert counted("blocking") == 0
+        os.environ["SIMULATE_FAILURE"] = "1"
+        with pytest.warns(ts.FallbackWarning), pytest.raises(ts.DeviceError, match="is lost"):
+            session([[1]])
+        session.reset()
+        Oracle(net, proto).step(session)
     """
     _run(script, simulated)
 
 
-def test_an_upload_keeps_its_source_until_it_is_done(simulated):
+def test_dlpack_follows_the_rules_on_streams(simulated):
+    script = """
+        from tvmsched.runtime.devices import cuda_driver, dlpack
+
+        def on_theirs(name, *args):
+            with cuda_driver.card(0).using("test"):
+                cuda_driver.call(name, *args, theirs)
+
+        with cuda_driver.card(0).using("test"):
+            theirs = cuda_driver.get(ctypes.c_void_p, "cuStreamCreate", 1)
+        x = np.arange(24, dtype=np.float32).reshape(4, 6)
+        source, size = ts.array(x, "cuda"), ctypes.c_size_t(x.nbytes)
+
+        # Another library reads an array whose copy is still queued on our stream.
+        lent, seen = dlpack.take(ts.array(source, "cuda"), theirs.value), np.zeros_like(x)
+        ends = ctypes.c_void_p(seen.ctypes.data), ctypes.c_uint64(lent.address)
+        on_theirs("cuMemcpyDtoHAsync_v2", *ends, size)
+        assert (lent.shape, seen.tolist()) == (x.shape, x.tolist())
+        assert np.from_dlpack(source, device="cpu").tolist() == x.tolist()
+
+        class Theirs:
+            def __init__(self, cut):
+                self.array, self.cut = ts.empty(x.shape, device="cuda"), cut
+                ends = (ctypes.c_uint64(each._memory.address) for each in (self.array, source))
+                on_theirs("cuMemcpyDtoDAsync_v2", *ends, size)
+
+            def __dlpack_device__(self):
+                return 2, 0
+
+            def __dlpack__(self, stream):
+                with cuda_driver.card(0).using("test"):
+                    event = cuda_driver.get(ctypes.c_void_p, "cuEventCreate", 0)
+                    cuda_driver.call("cuEventRecord", event, theirs)
+                    cuda_driver.call("cuStreamWaitEvent", ctypes.c_void_p(stream), event, 0)
+                # The simulated GPU's memory is the host's, so NumPy can describe a view of it.
+                block = (ctypes.c_float * 24).from_address(self.array._memory.address)
+                whole = np.ctypeslib.as_array(block)
+                capsule = self.cut(whole.reshape(x.shape)).__dlpack__()
+                dlpack._opened(capsule)[0].device = 2, 0
+                return capsule
+
+        net = Net()
+        y = net.Neg(net.input(x, "x", ["m", "n"]))
+        model = ts.compile(net.model(y), devices="cuda")
+        for cut in (lambda a: a, lambda a: a[1:], lambda a: a.T, lambda a: a[::-1, 1::2]):
+            assert_close(model.run([given := Theirs(cut)]), [-cut(x)])
+        model.run([x], out={y: (target := Theirs(lambda a: a))})
+        assert_close([target.array.numpy()], [-x])
+        with pytest.raises(ts.InputError, match="overlaps an input"):
+            model.run([target.array], out={y: target})
+        with pytest.raises(ts.InputError, match="must be contiguous"):
+            model.run([x], out={y: Theirs(lambda a: a.T)})
+    """
+    _run(script, simulated)
+
+
+def test_operators_need_only_the_driver(simulated, tmp_path):
+    script = f"""
+        from pathlib import Path
+        from tests.schedules.stages.test_classic import shared_memory_gemm
+        from tests.tvmsched.runtime import test_operators
+        import schedules, topi_ext
+        from tvmsched import te
+
+        old = Path(test_operators.__file__).with_name("version1.tvml")
+        test_operators._check_library(ts.load_module(old), "cuda")
+
+        a, scale = te.placeholder((te.var("n"), 5)), te.var("scale", "float32")
+        total = topi_ext.sum(a, axis=0)
+        b = te.compute(a.shape, lambda i, j: a[i, j] * scale + total[j])
+        functions = [ts.lower(schedules.default([b], "cuda"), [a, scale, b], "scaled")]
+        functions.append(ts.lower(*shared_memory_gemm(*map(te.var, "mnk")), "gemm"))
+        ts.build(functions, "cuda").export_library("{tmp_path}/ops.tvml")
+        os.environ["PATH"] = os.environ["CUDA_HOME"] = ""  # the library has its machine code
+        module, rng = ts.load_module("{tmp_path}/ops.tvml"), np.random.default_rng(0)
+        for n, by in ((3, 2.5), (700, -1.0), (0, 1.0)):
+            module["scaled"](x := rng.random((n, 5), np.float32), by, y := np.zeros_like(x))
+            assert_close([y], [x * np.float32(by) + x.sum(0)])
+        a, b = rng.random((2, 70, 70), np.float32)
+        module["gemm"](a, b, c := np.zeros_like(a))
+        assert_close([c], [a @ b])
+        assert "libcudart" not in Path("/proc/self/maps").read_text()
+    """
+    _run(script, simulated)
+
+
+def test_faults_fall_back(simulated):
     script = """
         net = Net()
         x = net.input((64, 64))
         away = net.Neg(net.MatMul(x, x), name="away")
-        for _ in range(3):
-            x = net.MatMul(x, net.weight(64, 64))
-        net.check(away, x, pin={"*": "cpu", "away": "cuda"}, fallback=None)
+        proto = net.model(away, net.MatMul(x, net.weight(64, 64)))
+        options = {"pin": {"*": "cpu", "away": "cuda"}}
+        faults = {"SIMULATED_MEMORY": "out of memory", "SIMULATE_FAILURE": "finish its work"}
+        for setting, message in faults.items():
+            model = net.check(*(x.name for x in proto.graph.output), fallback=None, **options)
+            os.environ[setting] = "1"
+            with pytest.warns(ts.FallbackWarning, match=message):
+                assert_close(ts.compile(proto, **options)(**net.feed), reference(proto, net.feed))
+            del os.environ[setting]
     """
     _run(script, simulated)
-
-
-def test_a_failure_that_shows_only_on_waiting(simulated):
-    script = """
-        net, proto = small_cnn()
-        model = ts.compile(proto, devices="cuda")
-        os.environ["SIMULATE_FAILURE"] = "1"
-        with pytest.warns(ts.FallbackWarning, match="cuda:0 cannot finish its work"):
-            assert_close(model(**net.feed), reference(proto, net.feed))
-    """
-    _run(script, simulated)
-
-
-@pytest.mark.long
-def test_the_kit_checks_a_model_with_no_compiler(simulated, tmp_path):
-    onnx.save(small_cnn()[1], model := tmp_path / "model.onnx")
-    command = [sys.executable, "-m", gpu_kit.__name__, model, kit := tmp_path / "kit"]
-    subprocess.run(command, env=os.environ | simulated, check=True)
-    assert sum(x.stat().st_size for x in kit.rglob("*")) < 48e6  # MobileNetV2 adds 15 MB
-
-    # A Python with NumPy and nothing else.
-    (site := tmp_path / "site").mkdir()
-    for folder in Path(np.__file__).parents[1].glob("numpy*"):
-        (site / folder.name).symlink_to(folder)
-    bare = {"PYTHON": f"{sys.executable} -S", "PYTHONPATH": str(site), "PATH": "/usr/bin:/bin"}
-    bare["TVMSCHED_CACHE_DIR"] = str(tmp_path / "cache")
-
-    def check(**more):
-        command = [kit / "check", "--json"]
-        return subprocess.run(command, env=bare | more, capture_output=True, text=True)
-
-    done = check(LD_LIBRARY_PATH=simulated["SIMULATED_LIBRARIES"])
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    assert report["devices"] == {"cuda:0": "Simulated"}
-    assert report["error"] < 1e-4
-    done = check(CUDA_VISIBLE_DEVICES="")
-    assert done.returncode == 1
-    assert "error: 'stem' ran on cpu:0 as a fallback: cuda:0 is absent" in done.stderr

@@ -8,6 +8,7 @@ import pytest
 import tvmsched as ts
 from tests.nets import Net, assert_close, python, reference, small_cnn
 from tvmsched.runtime.host import memory
+from tvmsched.runtime.plan import layout
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +35,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_arrays_in_any_layout(layout, cnn):
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_arrays_in_any_layout(kind, cnn):
     model, proto, x = cnn
-    assert_close(model(LAYOUTS[layout](x)), reference(proto, {"image": x}))
+    assert_close(model(LAYOUTS[kind](x)), reference(proto, {"image": x}))
 
 
 def test_outputs_belong_to_the_caller(cnn):
@@ -148,7 +149,7 @@ def test_buffers_that_are_live_together_never_overlap():
     for _ in range(50):
         sizes = dict(enumerate(rng.integers(0, 1000, 30).tolist()))
         uses = [{time, *rng.integers(time + 1, size=2).tolist()} for time in sizes]
-        offsets, total = memory.pack(uses, sizes)
+        offsets, total = layout.pack(uses, sizes)
         for time in sizes:
             live = set().union(*uses[: time + 1]) & set().union(*uses[time:])
             bytes_used = [byte for b in live for byte in range(offsets[b], offsets[b] + sizes[b])]
@@ -157,7 +158,7 @@ def test_buffers_that_are_live_together_never_overlap():
 
 
 def test_a_chain_needs_only_two_buffers():
-    assert memory.pack([(i, i + 1) for i in range(20)], dict.fromkeys(range(21), 640))[1] == 1280
+    assert layout.pack([(i, i + 1) for i in range(20)], dict.fromkeys(range(21), 640))[1] == 1280
 
 
 def test_shapes_share_their_packed_weights():
@@ -170,3 +171,15 @@ def test_shapes_share_their_packed_weights():
     x = net.random(120, 256)
     assert_close(model(x), [x @ weights])
     assert weights.nbytes <= model.memory["cpu:0"] < 2 * weights.nbytes
+
+
+def test_an_address_is_read_as_numpy_gives_it():
+    block = np.arange(24.0).reshape(4, 6)
+    for array in (
+        block,
+        block[1:, 2:],
+        block[::-1],
+        np.frombuffer(bytes(9), np.uint8)[1:],
+        np.empty(0),
+    ):
+        assert memory.address(array) == array.ctypes.data

@@ -236,8 +236,8 @@ def test_damaged_libraries(tmp_path):
 def test_a_newer_library_is_refused_by_name(tmp_path):
     _library().export_library(path := tmp_path / "ops.tvml")
     data = path.read_bytes()
-    path.write_bytes(data[:8] + struct.pack("<I", 2) + data[12:])
-    with pytest.raises(ts.ModelError, match=r"format version 2.*upgrade"):
+    path.write_bytes(data[:8] + struct.pack("<I", 99) + data[12:])
+    with pytest.raises(ts.ModelError, match=r"format version 99.*upgrade"):
         ts.load_module(path)
 
 

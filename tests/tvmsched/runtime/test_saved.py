@@ -134,8 +134,8 @@ def test_every_byte_is_checked(saved):
 def test_a_newer_format_is_refused_by_name(saved):
     path, _, _ = saved
     data = path.read_bytes()
-    path.write_bytes(data[:8] + struct.pack("<I", 2) + data[12:])
-    with pytest.raises(ts.ModelError, match=r"format version 2.*upgrade"):
+    path.write_bytes(data[:8] + struct.pack("<I", 99) + data[12:])
+    with pytest.raises(ts.ModelError, match=r"format version 99.*upgrade"):
         ts.load(path)
 
 

@@ -18,23 +18,26 @@ from tvmsched.runtime.plan import Origin
 from tvmsched.runtime.plan.continuation import Continuation, Guess, Loop, Operand, Subgraph
 
 
-def write(importer: Importer, outputs: Sequence[str], inputs: Collection[str]) -> Continuation:
-    """What must follow the nodes that have been converted, to give `outputs`."""
-    loops, looped, needed = [], dict[str, Operand](), list[str]()
+def write(
+    importer: Importer, outputs: Sequence[str], inputs: Collection[str]
+) -> tuple[list[str], Continuation]:
+    """Return what the converted nodes must give, and what must follow them to give `outputs`."""
+    loops, looped = [], dict[str, Operand]()
     for item in importer.loops:
         loop, results = _loop(importer, item)
         loops.append(loop)
         looped |= {result.name: result for result in results}
-        captured = (x.name for x in loop.body.inputs[2 + len(loop.carried) :])
-        needed += [loop.trips, loop.condition, *loop.carried, *captured]
-    rest = _Writer(importer).part(importer.waiting, outputs, [], looped)
-    needed += (operand.name for operand in rest.inputs)
-    names = [x for x in dict.fromkeys(needed) if x and x not in inputs and x not in looped]
-    return Continuation(names, loops, rest)
+    later = [name for name in outputs if importer.awaits([name])]
+    continuation = Continuation(
+        loops, _Writer(importer).subgraph(importer.waiting, later, [], looped)
+    )
+    own = {x.name for loop in loops for x in loop.body.inputs[: 2 + len(loop.carried)]}
+    needed = (x for x in continuation.reads if x not in own and x not in inputs and x not in looped)
+    return list(dict.fromkeys([*(x for x in outputs if x not in later), *needed])), continuation
 
 
-def decode(part: Subgraph) -> tuple[onnx.GraphProto, list[Item]]:
-    graph = onnx.GraphProto.FromString(base64.b64decode(part.program))
+def decode(subgraph: Subgraph) -> tuple[onnx.GraphProto, list[Item]]:
+    graph = onnx.GraphProto.FromString(base64.b64decode(subgraph.program))
     notes = (json.loads(node.doc_string) for node in graph.node)
     pairs = zip(graph.node, notes, strict=True)
     return graph, [Item(node, opset, caller and Origin(*caller)) for node, (opset, caller) in pairs]
@@ -59,14 +62,14 @@ class _Writer:
         fed_by = tuple(sorted(importer.fed_by.get(name, ())))
         return Operand(name, dtype_of(value), self.guess(shape_of(value)), elements, fed_by)
 
-    def part(
+    def subgraph(
         self,
         items: Sequence[Item],
         outputs: Sequence[str],
         first: Sequence[Operand],
         others: Mapping[str, Operand],
     ) -> Subgraph:
-        """It takes `first`, and then whatever else it reads.
+        """Return a subgraph that takes `first`, and then whatever else it reads.
 
         What is made from weights alone is made again in it, so that it is a constant there too.
         """
@@ -74,7 +77,7 @@ class _Writer:
         graph = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in outputs])
         seen = {*(x.name for x in first), *(name for item in items for name in item.proto.output)}
         unseen = [*(name for item in items for name in support.mentions(item.proto)), *outputs]
-        repeated: set[str] = set()
+        repeated, again = set[str](), importer.views | importer.unchanging
         for name in unseen:
             if name in seen:
                 continue
@@ -82,15 +85,15 @@ class _Writer:
             known = None if name in others else importer.elements(name)
             if known is not None and known.dtype != object:
                 graph.initializer.append(onnx.numpy_helper.from_array(known, name))
-            elif name not in importer.unchanging or name in importer.wanted:
+            elif name not in again or name in importer.wanted:
                 inputs.append(others.get(name) or self.operand(name))
-            elif maker := importer.unchanging[name]:
+            elif maker := again[name]:
                 repeated.add(name)
                 unseen += support.mentions(maker.proto)
             else:
                 element = support.element_type(dtype_of(value := importer.value(name)))
                 graph.initializer.add(name=name, data_type=element, dims=shape_of(value))
-        makers = {id(x): x for name, x in importer.unchanging.items() if x and name in repeated}
+        makers = {id(x): x for name, x in again.items() if x and name in repeated}
         for proto, opset, caller in (*makers.values(), *items):
             graph.node.append(proto)
             graph.node[-1].doc_string = json.dumps([opset, caller])
@@ -101,7 +104,7 @@ class _Writer:
 
 
 def _loop(importer: Importer, item: Item) -> tuple[Loop, list[Operand]]:
-    """The loop, and what can be said of its results before it has run."""
+    """Return the loop, and what can be said of its results before it has run."""
     node, writer = importer.node(item), _Writer(importer)
     body, (trips, condition, *carried) = (
         node.get("body"),
@@ -116,16 +119,16 @@ def _loop(importer: Importer, item: Item) -> tuple[Loop, list[Operand]]:
     read = {x: conversion.type_of(importer.value(x)) for x in support.mentions(item.proto)}
     types = conversion.infer(node, read)
 
-    fed_by = tuple(sorted(frozenset().union(*(importer.fed_by.get(name, ()) for name in read))))
+    fed_by = tuple(sorted(importer.sources(read)))
     ranks = (len(x.type.tensor_type.shape.dim) for x in body.input)
     first = [
         Operand(x, t, (1,) * r) for x, t, r in zip(given, ("int64", "bool"), ranks, strict=False)
     ]
     starts = [writer.operand(name)._replace(elements=None, fed_by=fed_by) for name in carried]
     first += [start._replace(name=name) for start, name in zip(starts, given[2:], strict=True)]
-    part = writer.part([item._replace(proto=x) for x in nodes], made, first, {})
+    subgraph = writer.subgraph([item._replace(proto=x) for x in nodes], made, first, {})
 
-    # Another writer names the sizes of the part that reads the results.
+    # Another writer names the sizes of the subgraph that reads the results.
     guesses = [
         tuple(x if isinstance(x, int) else None for x in start.shape or ()) for start in starts
     ]
@@ -140,4 +143,4 @@ def _loop(importer: Importer, item: Item) -> tuple[Loop, list[Operand]]:
     described = zip(item.proto.output, dtypes, guesses, strict=True)
     results = [Operand(name, dtype, guess, None, fed_by) for name, dtype, guess in described]
     names = list(item.proto.output)
-    return Loop(item.proto.name, part, trips, condition, carried, names, stacks), results
+    return Loop(item.proto.name, subgraph, made, trips, condition, carried, names, stacks), results

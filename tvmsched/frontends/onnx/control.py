@@ -16,7 +16,7 @@ from tvmsched.frontends.onnx.node import Node
 def inlined(
     graph: onnx.GraphProto, scope: str
 ) -> tuple[list[onnx.NodeProto], list[str], list[str]]:
-    """Its nodes, inputs and outputs, with its own tensors' names starting with `scope`."""
+    """Return a graph's nodes, inputs and outputs, with its own names prefixed by `scope`."""
     (copy := onnx.GraphProto()).CopyFrom(graph)
     own = support.defined(graph)
     functions.rename(copy, lambda name: scope + name if name in own else name)

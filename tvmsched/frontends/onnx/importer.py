@@ -28,22 +28,24 @@ class Item(NamedTuple):
     proto: onnx.NodeProto
     opset: int
     caller: Origin | None = None
-    """The node that it is part of the definition of, and counts as in pins and in messages."""
+    """The node is part of this one's definition, and counts as it in pins and in messages."""
 
 
 class Importer:
     def __init__(self, spelled: Sequence[Origin] = ()) -> None:
-        """`spelled` has operators of another language, each written as nodes with its name."""
+        """Each of the `spelled` operators has been written as several nodes that have its name."""
         self._spelled = {origin.name: origin for origin in spelled}
         self.builder = GraphBuilder()
         self.values: dict[str, relax.Expr | Error] = {}
         self.fed_by: dict[str, frozenset[str]] = {}
         self.checks: list[tuple[relax.Expr, Check]] = []
         self.unchanging: dict[str, Item | None] = {}
-        """The weights, and the node that makes each tensor that depends on nothing else."""
+        """This has the weights, and the node that makes each tensor that depends on them alone."""
+        self.views: dict[str, Item] = {}
+        """A later subgraph makes these tensors again, rather than have them copied to it."""
         self.waiting: list[Item] = []
         self.loops: list[Item] = []
-        """Those that can run as soon as the converted nodes have."""
+        """These loops can run as soon as the converted nodes have."""
         self.wanted: set[str] = set()
         self._awaited: set[str] = set()
         self._elements: dict[str, np.ndarray] = {}
@@ -81,7 +83,7 @@ class Importer:
         return known.astype(dtype_of(value)) if sizes.is_fixed(*known.flat) else known
 
     def define(self, name: str, elements: np.ndarray, dtype: str, origin: Origin) -> None:
-        """A small tensor of sizes."""
+        """Define a small tensor of sizes."""
         self._elements[name] = elements
         self.values[name] = self.builder.promised(elements, dtype, origin)
 
@@ -100,18 +102,24 @@ class Importer:
         own = Origin(str(item.proto.name or item.proto.op_type), str(item.proto.op_type))
         return item.caller or self._spelled.get(own.name, own)
 
+    def awaits(self, names: Iterable[str]) -> bool:
+        return not self._awaited.isdisjoint(names)
+
+    def sources(self, names: Iterable[str]) -> frozenset[str]:
+        """Return the model's inputs that these tensors depend on."""
+        return frozenset().union(*(self.fed_by.get(name, ()) for name in names))
+
     def _take(self, item: Item) -> list[Item]:
-        """Convert it, set it aside, or give the nodes to take in its place."""
+        """Convert a node, set it aside, or return the nodes to take in its place."""
         proto = item.proto
         operator = "" if custom.find(proto.op_type, proto.domain) else proto.op_type
         reads = support.mentions(proto)
         needed = (x for i, x in enumerate(proto.input) if x and i in PARAMETERS.get(operator, ()))
         unknown = {x for x in needed if x not in self._awaited and self.elements(x) is None}
         self.wanted |= unknown
-        if not self._awaited.isdisjoint(reads):
+        if self.awaits(reads):
             return self._defer(item, self.waiting)
-        sources = frozenset().union(*(self.fed_by.get(name, ()) for name in reads))
-        self.fed_by |= dict.fromkeys(proto.output, sources)
+        self.fed_by |= dict.fromkeys(proto.output, self.sources(reads))
         if unknown:
             return self._defer(item, self.waiting)
         if operator == "Loop":
@@ -143,16 +151,24 @@ class Importer:
             elif isinstance(result := results[position], np.ndarray):
                 self.define(name, result, dtypes[position], origin)
             elif isinstance(result, Prefix):
-                parts = result.padded, constant(np.zeros(1, np.int64)), result.count
-                given = (*parts, constant(np.array([result.axis])))
-                names = [f"({name}){i}" for i in range(len(given))]
-                self.values |= zip(names, given, strict=True)
-                self.fed_by |= dict.fromkeys(names, self.fed_by[name])
-                slices.append(Item(make_node("Slice", names, [name], origin.name), 13, origin))
+                slices.append(self._sliced(name, result, origin))
             else:
                 self.values[name] = result
                 self.unchanging |= {name: item} if is_unchanging else {}
         return slices
+
+    def _sliced(self, name: str, result: Prefix, origin: Origin) -> Item:
+        """Return the node that cuts a padded result down to its computed length."""
+        given = (
+            result.padded,
+            constant(np.zeros(1, np.int64)),
+            result.count,
+            constant(np.array([result.axis])),
+        )
+        names = [f"({name}){i}" for i in range(len(given))]
+        self.values |= zip(names, given, strict=True)
+        self.fed_by |= dict.fromkeys(names, self.fed_by[name])
+        return Item(make_node("Slice", names, [name], origin.name), 13, origin)
 
     def _expand(self, item: Item) -> list[Item]:
         while True:
@@ -169,7 +185,7 @@ class Importer:
 
 
 def _definition(node: Node) -> tuple[list[onnx.NodeProto], int]:
-    """ONNX's own, working on float16 in float32."""
+    """Return ONNX's own definition of a node, working on float16 in float32."""
     due, scope = conversion.infer(node), functions.scope_of(node.proto)
     (call := onnx.NodeProto()).CopyFrom(node.proto)
     before, after, types = [], [], []
@@ -209,4 +225,4 @@ def _import_body(graph: onnx.GraphProto, opset: int, types: Types, known: Elemen
     importer.convert(Item(proto, opset) for proto in graph.node)
     made = importer.builder
     outputs = [made.made(importer.value(output.name)) for output in graph.output]
-    return Graph(inputs, {}, made.bindings, outputs, (), made.origins, made.expressions, ())
+    return Graph(inputs, {}, made.bindings, outputs, (), made.origins, made.expressions)

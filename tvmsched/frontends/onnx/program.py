@@ -1,10 +1,9 @@
-"""Makes the Graph of a model, or of a later part of one, for a call."""
+"""Makes the Graph of a model, or of a later subgraph of one, for a call."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -12,34 +11,35 @@ from tvm import relax
 
 from topi_ext import sizes
 from topi_ext.sizes.facts import facts
-from tvmsched.frontends.onnx import continuations, support
-from tvmsched.frontends.onnx.importer import Importer, Item
+from tvmsched.frontends.onnx import continuations, state, support
+from tvmsched.frontends.onnx.importer import Importer
 from tvmsched.frontends.onnx.node import constant
 from tvmsched.graph.graph import Graph, tensor_type
 from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.plan import signature
 from tvmsched.runtime.plan.continuation import Guess, Operand
-
-if TYPE_CHECKING:
-    from tvmsched.model.specialiser import CallSignature
+from tvmsched.runtime.plan.signature import CallSignature
 
 # A number past this is no size, but a way to say "to the end".
 _LARGEST = 1 << 31
 
 
-def to_graph(source: Source, case: CallSignature, *, is_general: bool = False) -> Graph:
-    """If `is_general`, the sizes that the model leaves free stay so."""
-    if case.part:
-        (graph, items), operands = continuations.decode(case.part), case.part.inputs
+def to_graph(source: Source, call: CallSignature, *, is_general: bool = False) -> Graph:
+    """Return the graph for a call. If `is_general`, the model's dynamic shapes stay symbolic."""
+    if call.subgraph:
+        (graph, items), operands = continuations.decode(call.subgraph), call.subgraph.inputs
     else:
         model = onnx.ModelProto.FromString(source.program)
         graph, opset = model.graph, model.opset_import[0].version
         support.check(graph, opset)  # a saved model may need an operator to be registered again
-        items = [Item(proto, opset) for proto in graph.node]
-        operands = [Operand(x.name, x.dtype, x.shape, None, (x.name,)) for x in source.inputs]
-        if case.elements:
-            operands[-1] = operands[-1]._replace(elements=(None,) * len(case.elements))
-    importer = Importer(source.nodes if source.language == "relay" else ())
-    inputs, pattern = _bind(importer, operands, case, _Numbers(is_general))
+        items = state.with_transposes(graph, source.state, source.inputs, opset)
+        specs = signature.as_stored(source.inputs, source.state)
+        operands = [Operand(x.name, x.dtype, x.shape, None, (x.name,)) for x in specs]
+        if call.elements:
+            operands[-1] = operands[-1]._replace(elements=(None,) * len(call.elements))
+    spelled = [x for x in source.nodes if source.language == "relay" or x.operator == "Scan"]
+    importer = state.StateImporter(spelled, source.state)
+    inputs, pattern = _bind(importer, operands, call, _Numbers(is_general))
     weights = {}
     for tensor in graph.initializer:
         if tensor.name in source.weights:
@@ -51,19 +51,33 @@ def to_graph(source: Source, case: CallSignature, *, is_general: bool = False) -
             importer.values[tensor.name] = constant(support.to_array(tensor))
     importer.convert(items)
 
-    names, continuation = [output.name for output in graph.output], None
+    names, given, continuation = [x.name for x in graph.output], [x.name for x in operands], None
     if importer.waiting or importer.loops:
-        continuation = continuations.write(importer, names, {operand.name for operand in operands})
-        names = list(continuation.names)
+        names, continuation = continuations.write(importer, names, given)
     builder = importer.builder
     outputs = [builder.made(importer.value(name)) for name in names]
     facts().is_settled = True
-    parts = builder.bindings, outputs, importer.checks, builder.origins, builder.expressions
-    return Graph(inputs, weights, *parts, pattern, case.part.key if case.part else "", continuation)
+    return Graph(
+        inputs,
+        weights,
+        builder.bindings,
+        outputs,
+        importer.checks,
+        builder.origins,
+        builder.expressions,
+        pattern,
+        example=call.numbers,
+        input_names=given,
+        output_names=names,
+        state=importer.updates(names, outputs),
+        controls=builder.controls,
+        subgraph=call.subgraph.key if call.subgraph else "",
+        continuation=continuation,
+    )
 
 
 class _Numbers:
-    """Decides which of a call's numbers are free."""
+    """This decides which of a call's numbers are symbolic."""
 
     def __init__(self, is_general: bool) -> None:
         self._is_general, self.pattern = is_general, list[int | str]()
@@ -88,16 +102,16 @@ class _Numbers:
 
 
 def _bind(
-    importer: Importer, operands: Sequence[Operand], case: CallSignature, numbers: _Numbers
+    importer: Importer, operands: Sequence[Operand], call: CallSignature, numbers: _Numbers
 ) -> tuple[list[relax.Var], list[int | str]]:
-    numbers.pattern += map(len, case.shapes)
-    inputs, revealed = [], list(case.elements)
-    for operand, shape in zip(operands, case.shapes, strict=True):
+    numbers.pattern += map(len, call.shapes)
+    inputs, revealed = [], list(call.elements)
+    for operand, shape in zip(operands, call.shapes, strict=True):
         guess = shape if operand.elements is not None else operand.shape
         inputs.append(relax.Var("input", tensor_type(numbers.take(shape, guess), operand.dtype)))
         importer.values[operand.name] = inputs[-1]
         importer.fed_by[operand.name] = frozenset(operand.fed_by)
-    for operand, shape in zip(operands, case.shapes, strict=True):
+    for operand, shape in zip(operands, call.shapes, strict=True):
         if operand.elements is None:
             continue
         own, revealed = revealed[: math.prod(shape)], revealed[math.prod(shape) :]

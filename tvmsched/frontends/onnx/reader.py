@@ -34,7 +34,7 @@ _ANONYMOUS = frozenset(("", "?", "None", "none", "-1"))
 
 
 def is_small(dtype: str, shape: Sequence[int]) -> bool:
-    """Whether a constant is worth knowing while importing: it might be a shape or an index."""
+    """Return whether the importer should know a constant, which may be a shape or an index."""
     return math.prod(shape) <= (16 if dtype.startswith("float") else 4096)
 
 
@@ -87,7 +87,7 @@ def _check_nesting(nodes: Sequence[onnx.NodeProto]) -> None:
 
 
 def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """What ONNX's converter can't bring up to date is left, to be refused by name."""
+    """Bring an old model up to date. What ONNX's converter can't is left, to be refused by name."""
     opset = functions.opset_of(proto, support.OLDEST_OPSET)
     if not any(support.is_obsolete(x.op_type, opset) for x in support.all_nodes(proto.graph)):
         return proto
@@ -121,7 +121,7 @@ class _Reader:
                 _hoist(node, initializers)
                 program.node.append(node)
         support.check(program, opset)
-        specs = tuple(map(_input, inputs))
+        specs = tuple(map(spec_of, inputs))
         outputs = tuple(value.name for value in graph.output)
         if not all(isinstance(x, str) for x in (*outputs, *initializers, *(x.name for x in specs))):
             raise ModelError("a name in it is not UTF-8: download or export it again")
@@ -130,7 +130,8 @@ class _Reader:
             if key in used:
                 self._add_constant(key, tensor)
         program.input.extend(inputs)
-        program.output.extend(onnx.ValueInfoProto(name=output) for output in outputs)
+        program.output.extend(graph.output)
+        self._program.metadata_props.extend(self._proto.metadata_props)
         encoded = self._program.SerializeToString(deterministic=True)
         inner = (
             x for node in every for each in support.subgraphs(node) for x in support.all_nodes(each)
@@ -150,7 +151,7 @@ class _Reader:
         return version
 
     def _live_nodes(self, nodes: Sequence[onnx.NodeProto], given: set[str]) -> list[onnx.NodeProto]:
-        """The nodes that the outputs need, with their numbers, each after those it reads."""
+        """Return the nodes that the outputs need, each after those that it reads."""
         makers: dict[str, int] = {}
         for number, node in enumerate(nodes):
             for name in filter(None, node.output):
@@ -236,7 +237,7 @@ def _hoist(node: onnx.NodeProto, initializers: dict[str, onnx.TensorProto]) -> N
 
 
 def _in_order(needs: dict[int, set[int]], nodes: Sequence[onnx.NodeProto]) -> list[int]:
-    """The file's own order, except that what a node needs is brought before it."""
+    """Return the file's own order, except that what a node needs is brought before it."""
     done: dict[int, None] = {}
     started: set[int] = set()
     stack = sorted(needs, reverse=True)
@@ -253,7 +254,7 @@ def _in_order(needs: dict[int, set[int]], nodes: Sequence[onnx.NodeProto]) -> li
     return list(done)
 
 
-def _input(value: onnx.ValueInfoProto) -> Input:
+def spec_of(value: onnx.ValueInfoProto) -> Input:
     if not value.type.HasField("tensor_type"):
         raise UnsupportedError(f"input {value.name!r} is not a tensor")
     tensor = value.type.tensor_type

@@ -66,7 +66,11 @@ def type_of(value: Any) -> tuple[tuple[int, ...], str]:
         return (), "int64"
     if not isinstance(value, torch.Tensor):
         raise UnsupportedError(f"it takes or gives a {type(value).__name__}")
-    if value.dtype not in DTYPES or value.layout != torch.strided or not value.is_cpu:
+    if (
+        value.dtype not in DTYPES
+        or value.layout != torch.strided
+        or not (value.is_cpu or value.is_cuda)
+    ):
         raise UnsupportedError(f"it has a {value.layout} tensor of {value.dtype} on {value.device}")
     return tuple(map(example, value.shape)), DTYPES[value.dtype]
 

@@ -11,6 +11,8 @@ from tvmsched.errors import InputError, ModelError
 from tvmsched.frontends.ops.table import flattened
 from tvmsched.frontends.relay import annotation, expr
 from tvmsched.frontends.relay.expr import Call, Constant, Function, Var
+from tvmsched.model import arguments
+from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin, signature
 
@@ -26,7 +28,7 @@ def bound_params(function: Function, params: Mapping[str, Any]) -> dict[Var, np.
         array = value.data if isinstance(value, Constant) else value
         if given := var.type_annotation:
             spec = signature.Input(name, given.dtype, given.shape)
-            (array,) = signature.bind([spec], [array], {})
+            array = arrays.to_numpy(arguments.as_input(spec, array))
             signature.check_shapes([spec], [array.shape])
         found[var] = expr.const(array).data
     return found

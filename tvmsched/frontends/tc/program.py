@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from topi_ext import gradient, transform
 from tvmsched.errors import ModelError
@@ -58,4 +58,5 @@ def to_graph(source: Source, shapes: Sequence[Shape]) -> Graph:
             raise ModelError(
                 f"{program.name}: {error}: write one, and name it in backward="
             ) from None
-    return stages.to_graph(inputs, outputs, scope.checks, source.nodes[0])
+    graph = stages.to_graph(inputs, outputs, scope.checks, source.nodes[0])
+    return replace(graph, input_names=[x.name for x in source.inputs], output_names=source.outputs)

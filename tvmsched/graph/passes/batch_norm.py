@@ -16,7 +16,7 @@ _CONVOLUTIONS = ("relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d")
 
 
 def fold_batch_norm(graph: Graph, device_of: Callable[[Origin], object]) -> Graph:
-    """The arithmetic on the weights stays in the graph, and runs once like any constant's."""
+    """Return the folded graph. The arithmetic on its weights runs once, like any constant's."""
     folder = _Folder(graph, device_of)
     builder = folder.builder
     for binding in graph.bindings:
@@ -27,7 +27,12 @@ def fold_batch_norm(graph: Graph, device_of: Callable[[Origin], object]) -> Grap
         if norm is not None and not norm.attrs.training:
             binding = relax.VarBinding(binding.var, folder.rewrite(binding.var, norm))
         builder.bindings.append(binding)
-    return replace(graph, bindings=builder.bindings, origins={**graph.origins, **builder.origins})
+    controls = {
+        name: replace(x, bodies=[fold_batch_norm(body, device_of) for body in x.bodies])
+        for name, x in graph.controls.items()
+    }
+    origins = {**graph.origins, **builder.origins}
+    return replace(graph, bindings=builder.bindings, origins=origins, controls=controls)
 
 
 class _Folder:
@@ -53,7 +58,7 @@ class _Folder:
         return self._origins.get(var) or self._origins_of(self._values[var])
 
     def _absorbs(self, var: relax.Expr, *operators: str) -> ir.Call | None:
-        """The call that makes `var`, if it has one reader and a constant second operand."""
+        """Return the call that makes `var`, if it has one reader and a constant second operand."""
         call = self.call(var, *operators)
         is_free = call is not None and self._uses[var] == 1 and call.args[1] not in self._varying
         return call if is_free else None

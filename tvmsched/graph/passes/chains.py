@@ -21,7 +21,7 @@ def is_of_data(operator: Operator) -> bool:
 
 
 def length(run: Sequence[Sequence[Operator]]) -> int:
-    """How many to join, of three kernels or fewer that are each the only reader of the last."""
+    """Return how many to join, of up to three kernels that are each the last's only reader."""
     heavy = (Kind.CONTRACTION, Kind.REDUCTION, Kind.OPAQUE)
     cores = [[x for x in kernel if x.kind in heavy] for kernel in run]
     if len(run) < 2 or not all(cores) or any(x.kind is Kind.OPAQUE for each in cores for x in each):

@@ -1,7 +1,7 @@
 """Groups operators into kernels.
 
-A product takes the element-wise operators after it: bias, residual, activation. What is left joins
-the kernel of its only reader, which gathers a layer norm or a GELU written out in parts. A view is
+A contraction takes the element-wise operators after it: bias, residual, activation. The rest join
+the kernel of their only reader, which gathers a layer norm or a GELU written out in parts. A view is
 copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Some runs of
 kernels are then joined, as `chains` says. Operators on different devices are never fused.
 """
@@ -28,13 +28,13 @@ AtOnce = Callable[[Operator, Operator], bool]
 
 @dataclass(eq=False)
 class Kernel:
-    """Operators in the order to compute them. Only the last one's results leave the kernel."""
+    """A kernel has operators in the order to compute them. Only the last's results leave it."""
 
     operators: list[Operator]
     anchor: Operator
-    """The operator that it grew from."""
+    """The kernel grew from this operator."""
     row_major: bool = False
-    """Whether a reader depends on that layout."""
+    """If so, a reader depends on that layout."""
 
     @property
     def results(self) -> Sequence[Value]:
@@ -52,16 +52,17 @@ class Kernel:
 
     @property
     def work(self) -> Work:
-        products = sum(x.operations for x in self.operators if x.kind is Kind.CONTRACTION)
-        others = sum(x.operations for x in self.operators) - products
-        written = sum(value.nbytes for value in self.results)
-        most = max(written, 4 * (products + others), key=sizes.example)
+        contractions = sum(x.operations for x in self.operators if x.kind is Kind.CONTRACTION)
+        others = sum(x.operations for x in self.operators) - contractions
+        kept = self.anchor.extends.nbytes if self.anchor.extends else 0
+        written = sum(value.nbytes for value in self.results) - kept
+        most = max(written, 4 * (contractions + others), key=sizes.example)
         # A gather reads little of its table.
         read = sum(min(x.nbytes, most, key=sizes.example) for x in self.operands)
-        return Work(products, others, written + read)
+        return Work(contractions, others, written + read)
 
     def define(self) -> tuple[dict[Value, te.Tensor], list[te.Tensor]]:
-        """The kernel as one tensor expression: its inputs and its outputs."""
+        """Return the inputs and the outputs of the kernel as one tensor expression."""
         known: dict[Value, te.Tensor] = {}
         inputs = {}
         for operator in self.operators:
@@ -82,7 +83,7 @@ class Kernel:
 
 
 def fuse(flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) -> list[Kernel]:
-    """The kernels that the results need, in an order to run them.
+    """Return the kernels that the results need, in an order to run them.
 
     An operator that `devices` leaves out works on constants, and suits any device. Where
     branches that run `at_once` join, the join is kept out of both, or one would wait for the other.
@@ -93,7 +94,7 @@ def fuse(flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) ->
 class _Fuser:
     def __init__(self, flow: Dataflow, devices: Mapping[Operator, object], at_once: AtOnce) -> None:
         self._devices, self._at_once = devices, at_once
-        self._makers = {value: operator for operator in devices for value in operator.results}
+        self._makers = {value: x for x in flow.operators if x in devices for value in x.results}
         self._joins: set[Operator] = set()
         self._outputs = set(flow.results)
         self._readers: dict[Value, list[Operator]] = defaultdict(list)
@@ -160,10 +161,10 @@ class _Fuser:
     def _agrees(self, operator: Operator, anchor: Operator) -> bool:
         return self._devices.get(operator) in (None, self._devices.get(anchor))
 
-    def _with_epilogue(self, product: Operator) -> list[Operator]:
-        """The longest run of operators from `product` that has one way out."""
-        (first,) = product.results
-        members, best = [product], 1
+    def _with_epilogue(self, contraction: Operator) -> list[Operator]:
+        """Return the longest run of operators from a contraction that has one way out."""
+        (first,) = contraction.results
+        members, best = [contraction], 1
         waiting: list[int] = []
         while len(members) < _MOST_OPERATORS and members[-1].results[0] not in self._outputs:
             for reader in self._readers[members[-1].results[0]]:
@@ -176,22 +177,24 @@ class _Fuser:
             if not sizes.same(result.size, first.size) or result.constant != first.constant:
                 break
             others = (self._makers[x] for x in operator.operands if x in self._makers)
-            later = (x for x in others if self._position[x] > self._position[product])
-            if any(x not in members and self._at_once(product, x) for x in later):
+            later = (x for x in others if self._position[x] > self._position[contraction])
+            if any(x not in members and self._at_once(contraction, x) for x in later):
                 self._joins.add(operator)
-            if operator in self._joins or not self._agrees(operator, product):
+            if operator in self._joins or not self._agrees(operator, contraction):
                 break
             members.append(operator)
-            # Attention writes its heads where the next product reads them best.
+            # Attention writes its heads where the next matmul reads them best.
             may_end = (
-                operator.kind is Kind.MAP or result in self._outputs or chains.is_of_data(product)
+                operator.kind is Kind.MAP
+                or result in self._outputs
+                or chains.is_of_data(contraction)
             )
             if may_end and not waiting:
                 best = len(members)
         return members[:best]
 
     def _hosts(self, operator: Operator) -> list[Kernel]:
-        """The kernels of its readers, if it can join them all."""
+        """Return the kernels of an operator's readers, if it can join them all."""
         result = operator.results[0]
         if operator.kind in (Kind.OPAQUE, Kind.WHOLE) or result in self._outputs:
             return []
@@ -205,7 +208,7 @@ class _Fuser:
         if operator.kind is Kind.VIEW:
             return hosts
         host, *others = hosts
-        # A product reads its operands many times over, so it takes only what moves data.
+        # A contraction reads its operands many times over, so it takes only what moves data.
         suits = host.anchor.kind is not Kind.CONTRACTION or operator.kind is Kind.PATCHWORK
         has_room = len(host.operators) < _MOST_OPERATORS
         same_time = result.constant == host.anchor.results[0].constant

@@ -23,27 +23,29 @@ __all__ = ["get"]
 
 
 class CachedFunc:
-    """A function's code for one device, which need not be present."""
+    """This holds a function's code for one device, which need not be present."""
 
     def __init__(self, function: Function, device: Device) -> None:
         self.func, self.target = function, device
         request = Request((str(device),), fallback=None)
         self._source = replace(driver.read(function), request=request)
-        shapes = next(signature.likely_shapes(self._source.inputs))
+        call = signature.CallSignature(next(signature.likely_shapes(self._source.inputs)))
         with specialiser.compiling():
             placer = Placer(Constraints(request, self._source.nodes))
-            self._plan = driver.compiler(self._source)(specialiser.CallSignature(shapes), placer)
+            self._plan = driver.compiler(self._source)(
+                call, placer, lambda plan: call.served_by(plan) is not None
+            )
 
     def same_as(self, other: object) -> bool:
         return self is other
 
     def get_source(self) -> str:
-        """Of its CUDA or OpenCL kernels."""
+        """Return the source of the function's CUDA or OpenCL kernels."""
         return "\n".join(kernel.source for kernel in self._plan.kernels.values())
 
 
 class _Jitted:
-    """Takes the inputs, and then an array to fill for each output."""
+    """This function takes the inputs, and then an array to fill for each output."""
 
     def __init__(self, lowered: CachedFunc) -> None:
         self._model = api.prepare(lowered._source, [lowered._plan], None, None)
@@ -57,7 +59,7 @@ class _Jitted:
             raise InputError(
                 f"it takes {count} inputs and {wanted} outputs, not {len(args)} arrays"
             )
-        foreign.fill(args[count:], self._model(*args[:count]), self._model.output_names)
+        foreign.run_into(self._model, args[:count], args[count:])
 
 
 class CompileEngine:
@@ -84,7 +86,7 @@ class CompileEngine:
             return self._jitted[lowered]
 
     def dump(self) -> str:
-        """Each function that it holds, with its target."""
+        """Return a listing of each function that the engine holds, with its target."""
         entries = [f"target={x.target}\n{x.func}" for x in list(self._lowered.values())]
         return "\n".join([f"{len(entries)} functions in the compile engine", *entries])
 
@@ -98,5 +100,5 @@ _engine = CompileEngine()
 
 
 def get() -> CompileEngine:
-    """The process's engine."""
+    """Return the process's engine."""
     return _engine

@@ -1,4 +1,4 @@
-"""Devices by name. A new kind is a subclass of `Device`, listed here."""
+"""Finds devices by name. A new kind is a subclass of `Device`, listed here."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 
 from tvmsched.errors import DeviceError
 from tvmsched.runtime.devices.base import Device
+from tvmsched.runtime.devices.cpu import Cpu
+from tvmsched.runtime.devices.cuda import Cuda
 from tvmsched.runtime.devices.opencl import OpenCL
-from tvmsched.runtime.devices.packed import Cpu, Cuda
 from tvmsched.runtime.devices.remote import Remote
 
 KINDS: tuple[type[Device], ...] = (Cpu, Cuda, OpenCL)
@@ -22,7 +23,7 @@ _NAMES: dict[str | int, type[Device]] = {
 
 
 def device(name: Any = "cpu", index: int = 0) -> Device:
-    """The device called `"opencl:1"`, or of a kind: its name, its target, or DLPack's number."""
+    """Return a device by a name such as `"opencl:1"`, a kind, a target, or DLPack's number."""
     if isinstance(name, Device):
         return name
     if isinstance(name, str) and name.lower().startswith("rpc://"):
@@ -42,12 +43,14 @@ def device(name: Any = "cpu", index: int = 0) -> Device:
 
 
 context = device
-"""Its classic name."""
+"""Classic TVM had this name for `device`."""
 
 
 def devices() -> list[Device]:
-    """The devices that are present."""
+    """Return the devices that are present. A card that OpenCL lists too is CUDA's alone."""
     found: list[Device] = [Cpu()]
     for kind in KINDS[1:]:
-        found += itertools.takewhile(lambda each: each.exist, map(kind, itertools.count()))
+        taken = {each._processor_id for each in found} - {None}
+        present = itertools.takewhile(lambda each: each.exist, map(kind, itertools.count()))
+        found += [each for each in present if each._processor_id not in taken]
     return found

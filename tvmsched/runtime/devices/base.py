@@ -1,69 +1,141 @@
-"""What every kind of device provides."""
+"""Every kind of device, the CPU included, implements the interfaces here."""
 
 from __future__ import annotations
 
 import abc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from schedules.hardware import Cpu, Gpu
+from schedules import hardware
 from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime.plan import DeviceKernel
+from tvmsched.runtime.plan import Kernel
 
-if TYPE_CHECKING:
-    from tvmsched.runtime.formats.library import Code, Entry
-
-Runner = Callable[[Sequence[Any], Mapping[str, Any]], None]
-"""Starts a function, given its arguments (memory or numbers) and the value of each variable."""
-
-
-Wait = Callable[[], None]
+Memory: TypeAlias = Any
+"""Memory is what `Stream.allocate` returns. The host's is any contiguous NumPy array."""
+Event = Callable[[], None]
+"""Calling an event waits for the work that was started before it."""
+Recording = Callable[[Sequence[Memory], np.ndarray], None]
+"""A recording starts some kernels, given the call's arrays and its int64 table of sizes."""
 
 
-class Queue(abc.ABC):
-    """What a plan needs of a GPU or a remote device. It does work in order, for any thread."""
+class Place(NamedTuple):
+    """A place is some bytes of `memory`, or if that is a number, one of the call's arrays."""
 
+    memory: Memory
+    offset: int = 0
+    size: int = 0
+
+
+class Number(NamedTuple):
+    """A number is read from the call's table of sizes. A float is there as the bits of a double."""
+
+    slot: int
+    dtype: str = "int64"
+
+    def read(self, table: np.ndarray) -> np.generic:
+        is_float = self.dtype.startswith("float")
+        return (table.view(np.float64) if is_float else table)[self.slot].astype(self.dtype)
+
+
+class Shaped(NamedTuple):
+    """This is a tensor argument of a CPU function that follows TVM's calling convention."""
+
+    place: Place
+    dtype: str
+    shape: Sequence[int | Number]
+
+
+class Call(NamedTuple):
+    """A call launches the kernel `name` of a loaded program.
+
+    On a CPU, a call with no program is a marker, and `grid[0]` is the call that it jumps past.
+    """
+
+    program: Any
+    name: str
+    arguments: Sequence[Place | Number | Shaped]
+    grid: Sequence[int | Number]
+    block: Sequence[int | Number] = (1, 1, 1)
+
+
+def extents(sizes: Sequence[int | Number], table: np.ndarray) -> list[int]:
+    return [size if isinstance(size, int) else int(table[size.slot]) for size in sizes]
+
+
+class BlockTooLargeError(DeviceError):
+    """A kernel can have only `threads` threads in a block on this device, and was given more."""
+
+    def __init__(self, message: str, threads: int) -> None:
+        super().__init__(message)
+        self.threads = threads
+
+
+class Stream(abc.ABC):
+    """A stream does a device's work in the order that it was asked for, by whichever thread.
+
+    A process has one for each device, so its arrays and models need no other synchronisation.
+    A copy returns an event, or None if it is done already.
+    """
+
+    alignment: int
+    """A place's offset must be a multiple of this."""
     largest_buffer: int
 
     @abc.abstractmethod
-    def allocate(self, size: int) -> Any:
-        """Memory that lasts as long as the object returned."""
+    def allocate(self, size: int) -> Memory:
+        """Return memory that lasts for as long as it is referred to, and its work is unfinished."""
 
     @abc.abstractmethod
-    def view(self, memory: Any, offset: int, size: int) -> Any: ...
+    def upload(self, target: Place, source: np.ndarray) -> Event | None:
+        """Start a copy of a flat array of bytes to the device."""
 
     @abc.abstractmethod
-    def load(self, kernel: DeviceKernel) -> Any: ...
+    def download(self, target: np.ndarray, source: Place) -> Event | None:
+        """Start filling a flat array of bytes from the device."""
 
     @abc.abstractmethod
-    def record(
-        self, calls: Sequence[tuple[DeviceKernel, Any, Sequence[Any]]]
-    ) -> Callable[[], None]:
-        """What starts some kernels, each given with what `load` made of it and its memory."""
+    def copy(self, target: Place, source: Place) -> None:
+        """Start a copy within the device."""
 
     @abc.abstractmethod
-    def upload(self, memory: Any, source: np.ndarray) -> Wait | None:
-        """What waits for it, unless it is done already."""
+    def load(self, kernels: Sequence[Kernel], runner: bytes) -> Any:
+        """Return a program that holds the kernels, which on a GPU all have the same source."""
 
     @abc.abstractmethod
-    def download(self, memory: Any, target: np.ndarray) -> Wait | None: ...
+    def record(self, calls: Sequence[Call], threads: int, scratch: Place) -> Recording:
+        """Prepare calls to be started in order. A CPU divides `scratch` among its `threads`."""
 
     @abc.abstractmethod
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """Wait for all the work that has been started."""
+
+    def time(self, start: Callable[[], None], number: int) -> float:
+        """Return the seconds that `number` calls of `start` keep the device busy."""
+        self.finish()
+        began = time.perf_counter()
+        for _ in range(number):
+            start()
+        self.finish()
+        return time.perf_counter() - began
+
+
+def wait(event: Event | None) -> None:
+    if event:
+        event()
 
 
 @dataclass(frozen=True)
 class Device(abc.ABC):
-    """A device, which need not be present. It prints as, say, `opencl:0`."""
+    """A device prints as, say, `opencl:0`. It need not be present."""
 
     index: int = 0
     kind: ClassVar[str]
     device_type: ClassVar[int]
-    """DLPack's number for the kind."""
+    """This is DLPack's number for the kind."""
 
     def __repr__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -88,59 +160,41 @@ class Device(abc.ABC):
 
     @property
     def limits(self) -> dict[str, int]:
-        """What a kernel may use, by the names that `verify_gpu_code` takes."""
+        """Return what a kernel may use, by the names that `verify_gpu_code` takes."""
         return {}
 
-    def sync(self) -> None:  # noqa: B027  (a CPU has nothing to wait for)
+    def sync(self) -> None:
         """Wait for the work that has been started."""
+        self._stream().finish()
 
-    def _describe(self) -> Cpu | Gpu | None:
-        """What the schedules need to know of it; None for this machine's CPU."""
+    def _describe(self) -> hardware.Cpu | hardware.Gpu | None:
+        """Return what the schedules need to know of the device, or None for this machine's CPU."""
         return None
 
     @property
-    def _arch(self) -> str:
-        """What nvcc is to compile for."""
-        return "sm_90"
-
-    def _hold(self) -> object:
-        """While the result is kept, the name goes on meaning the same hardware."""
-        return None
-
-    def _open(self) -> Queue:
-        raise DeviceError(f"{self} has no queue")
+    def _toolchain(self) -> tuple[str, int]:
+        """Return the architecture to compile CUDA for, and the driver's version or else 0."""
+        return "sm_90", 0
 
     @property
-    def _is_accelerator(self) -> bool:
-        """Whether it is other silicon than the host's."""
-        return False
+    def _instruction_sets(self) -> list[str]:
+        """Return the names of the instruction sets that the device's machine can run."""
+        return [isa.name for isa in hardware.host_instruction_sets()]
+
+    @property
+    def _processor_id(self) -> str | None:
+        """Return a name for the silicon, the same under any driver, or None for the host's."""
+        return None
 
     def _require(self) -> str:
         if why := self.why_absent:
             raise DeviceError(f"{self} is absent: {why}")
         return self._find()
 
-    def _time(self, start: Callable[[], None], number: int) -> float:
-        """The seconds that `number` calls of `start` keep the device busy."""
-        self.sync()
-        began = time.perf_counter()
-        for _ in range(number):
-            start()
-        self.sync()
-        return time.perf_counter() - began
-
     @abc.abstractmethod
     def _find(self) -> str:
-        """The product's name. It raises if the device is absent."""
+        """Return the device's model name, or raise if it is absent."""
 
     @abc.abstractmethod
-    def _allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any: ...
-
-    @abc.abstractmethod
-    def _upload(self, memory: Any, source: np.ndarray) -> None: ...
-
-    @abc.abstractmethod
-    def _download(self, memory: Any, target: np.ndarray) -> None: ...
-
-    @abc.abstractmethod
-    def _load(self, code: Code, entry: Entry) -> Runner: ...
+    def _stream(self) -> Stream:
+        """Return the process's stream. While it is kept, the device's name keeps its meaning."""

@@ -1,7 +1,7 @@
-"""A connection to `tvmsched serve`, over TVM's RPC.
+"""Connects to `tvmsched serve`, over TVM's RPC.
 
 TVM's calls block with no timeout, so a thread makes them, and is abandoned if one goes silent. A
-server takes only a few clients, so all of a process's models share a session, and it is closed
+server takes only a few clients, so all of a process's models share a connection, and it is closed
 once nothing uses it.
 """
 
@@ -13,13 +13,18 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from tvmsched.errors import DeviceError, reason
 
+T = TypeVar("T")
+
 PREFIX = "tvmsched."
-"""Of the functions that the server registers."""
+"""The names of the functions that the server registers start with this."""
+PROTOCOL = 2
+"""This numbers the forms of those functions' arguments. Both ends must have the same."""
 
 _LINGER_SECONDS = 1.0
 # Asking whether a device exists is often done several times in a row.
@@ -37,24 +42,14 @@ def timeout() -> float:
     raise DeviceError(f"TVMSCHED_RPC_TIMEOUT is a number of seconds, not {given!r}")
 
 
-class Session:
-    """Hold one for as long as anything on the server is needed."""
-
-    def __init__(self, link: _Link) -> None:
-        self.link = link
-
-    def call(self, name: str, request: Any, *blobs: bytes) -> Any:
-        """The server's functions take JSON and bytes, and return one or the other."""
-        return self.link.call(name, request, blobs, timeout())
-
-
-class _Link:
+class Link:
     def __init__(self, host: str, port: int, key: str) -> None:
         self.failure: tuple[str, float] | None = None
         self.is_closed = False
         self.released: list[int] = []
-        """Sent with the next call, since the collector may run in the middle of one."""
-        self.users: weakref.WeakSet[Session] = weakref.WeakSet()
+        """These go with the next call, since the collector may run in the middle of one."""
+        self.users = weakref.WeakValueDictionary[str, Any]()
+        """The link stays open while any of these, a stream for each device, is alive."""
         self._process, self._lock = os.getpid(), threading.Lock()
         self._jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         from tvm import rpc  # before the clock starts
@@ -80,7 +75,8 @@ class _Link:
             except Exception as error:  # TVM raises many types
                 future.set_exception(DeviceError(_explained(error, is_open=session is not None)))
 
-    def call(self, name: str, request: Any, blobs: tuple[bytes, ...], seconds: float) -> Any:
+    def call(self, name: str, request: Any, blobs: Sequence[bytes], seconds: float) -> Any:
+        """Call a function of the server, which takes JSON and bytes and returns one of them."""
         if self._process != os.getpid():
             raise DeviceError("its connection belongs to the process that this one forked from")
         with self._lock:
@@ -112,7 +108,7 @@ def _explained(error: Exception, *, is_open: bool) -> str:
 
 
 _opening = threading.RLock()
-_links: dict[tuple[str, int, str], _Link] = {}
+_links: dict[tuple[str, int, str], Link] = {}
 
 
 def _forget_in_child() -> None:
@@ -124,12 +120,17 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def connect(host: str, port: int, key: str, device: str) -> tuple[Session, dict[str, Any]]:
-    """To a server, or with a `key` to one from a tracker; and what it says of `device`."""
+def connect(
+    host: str, port: int, key: str, device: str, make: Callable[[Link], T]
+) -> tuple[T, dict[str, Any]]:
+    """Return the link's user for `device`, made if need be, and what the server says of the device.
+
+    With a `key`, the address is that of a tracker, which chooses the server.
+    """
     with _opening:
         link = _links.get((host, port, key))
         age = time.monotonic() - link.failure[1] if link and link.failure else 0
         if link is None or link.is_closed or age > _REMEMBER_FAILURE_SECONDS:
-            link = _links[host, port, key] = _Link(host, port, key)
-        link.users.add(session := Session(link))
-    return session, link.call("describe", device, (), min(timeout(), _MOST_CONNECT_SECONDS))
+            link = _links[host, port, key] = Link(host, port, key)
+        user = link.users[device] = link.users.get(device) or make(link)
+    return user, link.call("describe", device, (), min(timeout(), _MOST_CONNECT_SECONDS))

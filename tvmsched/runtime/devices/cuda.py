@@ -1,194 +1,276 @@
-"""Runs a plan's CUDA kernels through the driver's own interface.
-
-TVM's CUDA runtime can't be loaded without its compiler's Python package, which is too large to
-carry to a GPU machine, and it launches kernels one by one. Here a run of them is one CUDA graph.
-Both use a GPU's primary context, as PyTorch does.
-"""
+"""CUDA runs each sequence of kernels as one graph, which is patched when its arguments change."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import os
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from schedules import hardware
 from tvmsched.errors import DeviceError
-from tvmsched.runtime.devices import nvcc
-from tvmsched.runtime.devices.base import Queue, Wait
-from tvmsched.runtime.plan import DeviceKernel
+from tvmsched.runtime.devices import cuda_compiler
+from tvmsched.runtime.devices.base import (
+    Call,
+    Device,
+    Event,
+    Memory,
+    Number,
+    Place,
+    Recording,
+    Stream,
+    extents,
+)
+from tvmsched.runtime.devices.cuda_driver import Card, Owned, call, card, get
+from tvmsched.runtime.plan import Kernel
 
-# CUdevice_attribute and CUstream_flags
-_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76
-_NON_BLOCKING = 1
+_DISABLE_TIMING = 2  # CUevent_flags
+# A larger copy goes straight from ordinary memory, and the driver stages it piece by piece.
+_MOST_STAGED = 64 << 20
+_MOST_IDLE_STAGES = 256 << 20
 
 
-class _KernelNode(ctypes.Structure):
-    """CUDA_KERNEL_NODE_PARAMS_v1."""
+class Cuda(Device):
+    kind, device_type = "cuda", 2
+
+    def _find(self) -> str:
+        return card(self.index).name
+
+    def _describe(self) -> hardware.Gpu:
+        return hardware.Gpu(
+            self.kind, units=(card(self.index) if self.exist else hardware.Gpu).units
+        )
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Return the limits that every CUDA GPU has, and which so hold for an absent one."""
+        return {
+            "max_threads_per_block": 1024,
+            "max_thread_x": 1024,
+            "max_thread_y": 1024,
+            "max_thread_z": 64,
+            "max_block_x": (1 << 31) - 1,
+            "max_block_y": 65535,
+            "max_block_z": 65535,
+            "max_shared_memory_per_block": 48 << 10,
+            "max_local_memory_per_block": 512 << 10,
+        }
+
+    @property
+    def _toolchain(self) -> tuple[str, int]:
+        if not self.exist:
+            return super()._toolchain
+        return card(self.index).arch, card(self.index).driver_version
+
+    @property
+    def _processor_id(self) -> str:
+        return card(self.index).slot
+
+    def _stream(self) -> CudaStream:
+        self._require()
+        with _opening:
+            return _stream(card(self.index))
+
+
+class Pointer(NamedTuple):
+    """A pointer is an address on a GPU, which stays valid for as long as `owner` is kept."""
+
+    address: int
+    owner: object
+
+
+def _at(place: Place) -> c_uint64:
+    return c_uint64(place.memory.address + place.offset)
+
+
+class _Stage:
+    """A stage is pinned host memory, the only kind that the driver copies asynchronously."""
+
+    def __init__(self, gpu: Card, size: int) -> None:
+        self.pinned = Owned(
+            gpu, get(c_void_p, "cuMemHostAlloc", c_size_t(size), 0), "cuMemFreeHost"
+        )
+        self.bytes = np.ctypeslib.as_array(
+            (ctypes.c_uint8 * size).from_address(self.pinned.handle.value)
+        )
+        self.copied = Owned(
+            gpu, get(c_void_p, "cuEventCreate", _DISABLE_TIMING), "cuEventDestroy_v2"
+        )
+
+
+class CudaStream(Stream):
+    alignment = 256
+
+    def __init__(self, gpu: Card) -> None:
+        self._gpu, self.largest_buffer, self.handle = gpu, gpu.memory, gpu.stream.value or 0
+        self._stages = defaultdict[int, list[_Stage]](list)
+
+    def allocate(self, size: int) -> Pointer:
+        with self._gpu.using(f"allocate {size:,} bytes"):
+            start = get(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1)))
+        return Pointer(start.value, Owned(self._gpu, start, "cuMemFree_v2"))
+
+    def _transfer(self, host: np.ndarray, place: Place, *, is_upload: bool) -> Event:
+        def start(ours: np.ndarray) -> None:
+            ends = _at(place), c_void_p(ours.ctypes.data)
+            name = "cuMemcpyHtoDAsync_v2" if is_upload else "cuMemcpyDtoHAsync_v2"
+            call(name, *ends[:: 1 if is_upload else -1], c_size_t(host.size), self._gpu.stream)
+
+        with self._gpu.using("copy"):
+            if host.size > _MOST_STAGED:
+                start(host)
+                return self.finish
+            idle = self._stages[size := 1 << max(host.size - 1, 4095).bit_length()]
+            try:
+                stage = idle.pop()
+            except IndexError:
+                stage = _Stage(self._gpu, size)
+            if is_upload:
+                stage.bytes[: host.size] = host
+            start(stage.bytes)
+            call("cuEventRecord", stage.copied.handle, self._gpu.stream)
+
+        def wait() -> None:
+            with self._gpu.using("finish its work"):
+                call("cuEventSynchronize", stage.copied.handle)
+            if not is_upload:
+                host[:] = stage.bytes[: host.size]
+            if sum(n * len(each) for n, each in list(self._stages.items())) < _MOST_IDLE_STAGES:
+                idle.append(stage)
+
+        return wait
+
+    def upload(self, target: Place, source: np.ndarray) -> Event:
+        return self._transfer(source, target, is_upload=True)
+
+    def download(self, target: np.ndarray, source: Place) -> Event:
+        return self._transfer(target, source, is_upload=False)
+
+    def copy(self, target: Place, source: Place) -> None:
+        with self._gpu.using("copy"):
+            size = c_size_t(source.size)
+            call("cuMemcpyDtoDAsync_v2", _at(target), _at(source), size, self._gpu.stream)
+
+    def load(self, kernels: Sequence[Kernel], runner: bytes) -> Owned:
+        gpu, (first, *_) = self._gpu, kernels
+        with gpu.using("build a kernel"):
+            for binary in first.binaries:
+                try:
+                    return Owned(gpu, get(c_void_p, "cuModuleLoadData", binary), "cuModuleUnload")
+                except DeviceError:  # it was compiled for another GPU, or for a later driver
+                    if not cuda_compiler.is_available():
+                        raise
+            binary = cuda_compiler.compile_source(first.source, gpu.arch, gpu.driver_version)
+            return Owned(gpu, get(c_void_p, "cuModuleLoadData", binary), "cuModuleUnload")
+
+    def record(self, calls: Sequence[Call], threads: int, scratch: Place) -> Recording:
+        with self._gpu.using("prepare its kernels"):
+            return _Graph(self._gpu, calls)
+
+    def finish(self) -> None:
+        with self._gpu.using("finish its work"):
+            call("cuStreamSynchronize", self._gpu.stream)
+
+    def precede(self, other: int | None) -> None:
+        """Make another stream wait for our work so far. It is given as DLPack gives one."""
+        if other in (-1, self.handle):
+            return
+        with self._gpu.using("hand an array over"):
+            event = get(c_void_p, "cuEventCreate", _DISABLE_TIMING)
+            call("cuEventRecord", event, self._gpu.stream)
+            # The driver's handles for the two default streams are DLPack's numbers, 1 and 2.
+            call("cuStreamWaitEvent", c_void_p(other or 1), event, 0)
+            call("cuEventDestroy_v2", event)
+
+
+class _Parameters(ctypes.Structure):
+    """This is CUDA_KERNEL_NODE_PARAMS_v1."""
 
     _fields_ = (
         ("function", c_void_p),
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
+        ("sizes", c_uint * 6),
         ("shared_bytes", c_uint),
         ("arguments", c_void_p),
         ("extra", c_void_p),
     )
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise DeviceError("there is no NVIDIA driver") from None
+class _Node:
+    def __init__(self, launch: Call) -> None:
+        self._call, self._words = launch, np.zeros(len(launch.arguments), np.uint64)
+        self._pointers = self._words.ctypes.data + 8 * np.arange(len(self._words), dtype=np.uint64)
+        function = get(c_void_p, "cuModuleGetFunction", launch.program.handle, launch.name.encode())
+        self.parameters = _Parameters(function, arguments=self._pointers.ctypes.data)
+        self.handle = c_void_p()
+        self.sizes: list[int] = []
+        self._varying: list[tuple[int, Any]] = []
+        for position, x in enumerate(launch.arguments):
+            if isinstance(x, Place) and not isinstance(x.memory, int):
+                self._words[position] = _at(x).value
+            else:
+                self._varying.append((position, x))
+        self._values: list[int] = []
+        self.varies = bool(self._varying) or Number in map(type, (*launch.grid, *launch.block))
+
+    def bind(self, arrays: Sequence[Memory], table: np.ndarray) -> bool:
+        """Fill in the parameters for a call, and return whether any has changed."""
+        sizes = extents((*self._call.grid, *self._call.block), table)
+        values = [
+            int.from_bytes(x.read(table).tobytes(), "little")
+            if isinstance(x, Number)
+            else arrays[x.memory].address
+            for _, x in self._varying
+        ]
+        if (sizes, values) == (self.sizes, self._values):
+            return False
+        if max(sizes) >= 1 << 31:
+            raise DeviceError(f"{self._call.name} would need a grid and a block of {sizes}")
+        self.sizes, self._values, self.parameters.sizes = sizes, values, tuple(sizes)
+        for (position, _), value in zip(self._varying, values, strict=True):
+            self._words[position] = value
+        return True
 
 
-def _call(name: str, *args: Any) -> None:
-    if not hasattr(_driver(), name):
-        raise DeviceError(f"the NVIDIA driver lacks {name}: it must be for CUDA 11.4 or later")
-    if status := getattr(_driver(), name)(*args):
-        text = c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise DeviceError(f"{(text.value or b'error %d' % status).decode()} ({name})")
+class _Graph:
+    def __init__(self, gpu: Card, calls: Sequence[Call]) -> None:
+        self._gpu, self._nodes = gpu, list(map(_Node, calls))
+        self._live: list[_Node] = []
+        self._handles: list[Owned] = []
+        """A node of the graph that is launched is named by its handle in the original."""
+
+    def _instantiate(self) -> None:
+        # The driver refuses a node with an empty grid.
+        self._live, self._handles = [node for node in self._nodes if min(node.sizes) > 0], []
+        graph = Owned(self._gpu, get(c_void_p, "cuGraphCreate", 0), "cuGraphDestroy")
+        after: tuple[Any, c_size_t] = None, c_size_t(0)
+        for node in self._live:
+            add = "cuGraphAddKernelNode", graph.handle, *after, byref(node.parameters)
+            node.handle = get(c_void_p, *add)
+            after = byref(node.handle), c_size_t(1)
+        handle = get(c_void_p, "cuGraphInstantiateWithFlags", graph.handle, c_uint64(0))
+        self._handles = [Owned(self._gpu, handle, "cuGraphExecDestroy"), graph]
+
+    def __call__(self, arrays: Sequence[Memory], table: np.ndarray) -> None:
+        handles, self._handles = self._handles, []  # a failure must not leave it half patched
+        with self._gpu.using("run its kernels"):
+            nodes = (node for node in self._nodes if node.varies or not handles)
+            changed = [node for node in nodes if node.bind(arrays, table)]
+            if not handles or (
+                changed and self._live != [x for x in self._nodes if min(x.sizes) > 0]
+            ):
+                self._instantiate()
+                handles, changed = self._handles, []
+            for node in (node for node in changed if min(node.sizes) > 0):
+                patch = handles[0].handle, node.handle, byref(node.parameters)
+                call("cuGraphExecKernelNodeSetParams", *patch)
+            self._handles = handles
+            call("cuGraphLaunch", handles[0].handle, self._gpu.stream)
 
 
-def _get(kind: Any, name: str, *args: Any) -> Any:
-    """Call a function whose first argument receives its result."""
-    _call(name, byref(result := kind()), *args)
-    return result
-
-
-class _Gpu:
-    def __init__(self, index: int) -> None:
-        _call("cuInit", 0)
-        if index >= _get(c_int, "cuDeviceGetCount").value:
-            raise DeviceError("the NVIDIA driver has no such GPU")
-        self._handle = _get(c_int, "cuDeviceGet", index)
-        _call("cuDeviceGetName", name := ctypes.create_string_buffer(256), 256, self._handle)
-        self.units, major, minor = (
-            _get(c_int, "cuDeviceGetAttribute", attribute, self._handle).value
-            for attribute in (_MULTIPROCESSORS, _MAJOR, _MINOR)
-        )
-        self.memory = _get(c_size_t, "cuDeviceTotalMem_v2", self._handle).value
-        self.name, self.arch = name.value.decode(errors="replace"), f"sm_{major}{minor}"
-        self.index, self.process = index, os.getpid()
-
-    @functools.cached_property
-    def _context(self) -> c_void_p:
-        return _get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
-
-    @contextlib.contextmanager
-    def using(self, what: str) -> Iterator[None]:
-        try:
-            open_gpu(self.index)
-            _call("cuCtxPushCurrent_v2", self._context)
-            try:
-                yield
-            finally:
-                _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
-        except DeviceError as error:
-            raise DeviceError(f"cuda:{self.index} cannot {what}: {error}") from None
-
-    def release(self, function: str, handle: Any) -> None:
-        with contextlib.suppress(DeviceError), self.using("let go"):
-            _call(function, handle)
-
-
-_gpu = functools.cache(_Gpu)
-
-
-def open_gpu(index: int) -> _Gpu:
-    if _gpu(index).process != os.getpid():
-        raise DeviceError("CUDA was in use before this process forked: use spawn instead")
-    return _gpu(index)
-
-
-class _Owned:
-    """Something of the driver's, which it gets back when this is dropped."""
-
-    def __init__(self, gpu: _Gpu, handle: Any, release: str) -> None:
-        self.handle = handle
-        weakref.finalize(self, gpu.release, release, handle).atexit = False
-
-
-class _View:
-    def __init__(self, memory: _Owned, offset: int) -> None:
-        self.handle, self._memory = c_uint64(memory.handle.value + offset), memory
-
-
-class Stream(Queue):
-    """Copies use ordinary host memory, so the driver stages an upload and waits for a download."""
-
-    def __init__(self, gpu: _Gpu) -> None:
-        self._gpu, self.largest_buffer = gpu, gpu.memory
-        with gpu.using("start"):
-            stream = _get(c_void_p, "cuStreamCreate", _NON_BLOCKING)
-        self._stream = _Owned(gpu, stream, "cuStreamDestroy_v2")
-
-    def allocate(self, size: int) -> _Owned:
-        with self._gpu.using(f"allocate {size:,} bytes"):
-            address = _get(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1)))
-        return _Owned(self._gpu, address, "cuMemFree_v2")
-
-    def view(self, memory: _Owned, offset: int, size: int) -> _View:
-        return _View(memory, offset)
-
-    def load(self, kernel: DeviceKernel) -> tuple[_Owned, c_void_p]:
-        with self._gpu.using("build a kernel"):
-            try:
-                handle = (
-                    _get(c_void_p, "cuModuleLoadData", kernel.binary) if kernel.binary else None
-                )
-            except DeviceError:  # it was compiled for another GPU, or for a later driver
-                if not nvcc.is_available():
-                    raise
-                handle = None
-            if handle is None:
-                binary = nvcc.compile_source(kernel.source, self._gpu.arch)
-                handle = _get(c_void_p, "cuModuleLoadData", binary)
-            module = _Owned(self._gpu, handle, "cuModuleUnload")
-            return module, _get(c_void_p, "cuModuleGetFunction", handle, kernel.name.encode())
-
-    def record(
-        self, calls: Sequence[tuple[DeviceKernel, Any, Sequence[Any]]]
-    ) -> Callable[[], None]:
-        with self._gpu.using("prepare its kernels"):
-            graph = _Owned(self._gpu, _get(c_void_p, "cuGraphCreate", 0), "cuGraphDestroy")
-            after: tuple[Any, c_size_t] = None, c_size_t(0)
-            for kernel, (_, function), memory in calls:
-                pointers = (c_void_p * len(memory))(*(ctypes.addressof(x.handle) for x in memory))
-                sizes = (kernel.blocks, 1, 1), (kernel.threads, 1, 1)
-                details = _KernelNode(function, *sizes, 0, ctypes.addressof(pointers), None)
-                node = _get(c_void_p, "cuGraphAddKernelNode", graph.handle, *after, byref(details))
-                after = byref(node), c_size_t(1)
-            handle = _get(c_void_p, "cuGraphInstantiateWithFlags", graph.handle, c_uint64(0))
-            ready = _Owned(self._gpu, handle, "cuGraphExecDestroy")
-
-        def start() -> None:
-            with self._gpu.using("run its kernels"):
-                _call("cuGraphLaunch", ready.handle, self._stream.handle)
-
-        return start
-
-    def _copy(self, function: str, target: Any, source: Any, size: int) -> Wait:
-        with self._gpu.using("copy"):
-            _call(function, target, source, c_size_t(size), self._stream.handle)
-        return self.finish
-
-    def upload(self, memory: Any, source: np.ndarray) -> Wait:
-        host = c_void_p(source.ctypes.data)
-        return self._copy("cuMemcpyHtoDAsync_v2", memory.handle, host, source.nbytes)
-
-    def download(self, memory: Any, target: np.ndarray) -> Wait:
-        host = c_void_p(target.ctypes.data)
-        return self._copy("cuMemcpyDtoHAsync_v2", host, memory.handle, target.nbytes)
-
-    def finish(self) -> None:
-        with self._gpu.using("finish its work"):
-            _call("cuStreamSynchronize", self._stream.handle)
+_opening = threading.Lock()
+_stream = functools.cache(CudaStream)

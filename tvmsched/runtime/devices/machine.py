@@ -1,21 +1,29 @@
-"""The devices that a model may use, as they are here: their threads, and which of them compete."""
+"""Describes the devices that a model may use: their threads, and which of them compete."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from tvmsched.errors import InputError
+from schedules.hardware import Gpu
+from tvmsched.errors import DeviceError, InputError
 from tvmsched.runtime import devices
+from tvmsched.runtime.devices.base import Stream
 from tvmsched.runtime.host import cpu
-from tvmsched.runtime.plan import HOST, is_cpu
+from tvmsched.runtime.plan import HOST, Plan, is_cpu, layout, routing, timeline
+from tvmsched.runtime.plan.sizes import Size
 
 Threads = int | Mapping[Any, int] | None
+
+# No driver is known to ask more of a buffer within another.
+_SAFE_ALIGNMENT = 512
 
 
 class Machine:
     def __init__(self, working: Iterable[str], others: Iterable[str], threads: Threads) -> None:
-        """`working` may be given kernels. The `others` are the host and the fallback."""
+        """The `working` devices may be given kernels. The `others` are for falling back."""
         self.working = working = list(dict.fromkeys(working))
         self.devices = {name: devices.device(name) for name in (HOST, *working, *others)}
         self._default = cpu.thread_count(None if isinstance(threads, Mapping) else threads)
@@ -26,19 +34,27 @@ class Machine:
             self._threads[device] = cpu.thread_count(count)
         # A CPU is always there, and asking for its name starts a process.
         asked = {name: device for name, device in self.devices.items() if not is_cpu(name)}
-        self._holds = [device._hold() for device in asked.values()]
+        self._streams: dict[str, Stream] = {}
+        for name in (name for name in asked if name.startswith("rpc:")):
+            with contextlib.suppress(DeviceError):
+                self.stream(name)  # or a tracker might give another server later
         self.absences = {name: why for name, x in asked.items() if (why := x.why_absent)}
         self.targets = {name: t for name, x in asked.items() if (t := x._describe())}
-        """What the schedules know of each device but this machine's CPUs."""
+        """This is what the schedules know of each device but this machine's CPUs."""
 
         wanted = sum(self.threads(name) for name in working if is_cpu(name))
-        self._processors = {}
-        for name in self.devices:
+        self._processors: dict[str, str] = {}
+        for name, found in self.devices.items():
             if is_cpu(name):
-                is_apart = name in working and wanted <= cpu.usable_cores()
+                own = name if name in working and wanted <= cpu.usable_cores() else None
             else:
-                is_apart = name in self.absences or self.devices[name]._is_accelerator
-            self._processors[name] = name if is_apart else HOST
+                own = name if name in self.absences else found._processor_id
+            self._processors[name] = own or HOST
+
+    def stream(self, device: str) -> Stream:
+        if device not in self._streams:
+            self._streams[device] = self.devices[device]._stream()
+        return self._streams[device]
 
     def threads(self, device: str) -> int:
         if is_cpu(device):
@@ -46,8 +62,35 @@ class Machine:
         return getattr(self.targets[device], "cores", 1)
 
     def processor(self, device: str) -> str:
-        """The same for devices that share cores, so that they gain nothing by working at once."""
+        """Return a name that is the same for devices which gain nothing by working at once."""
         return self._processors[device]
+
+    def limits(self, device: str) -> layout.Limits:
+        try:
+            stream = self.stream(device)
+        except DeviceError:  # it is absent, and the plan is for another machine
+            return layout.Limits(self.threads(device), _SAFE_ALIGNMENT)
+        largest = stream.largest_buffer // stream.alignment * stream.alignment
+        return layout.Limits(self.threads(device), stream.alignment, largest)
+
+    def limit_blocks(self, device: str, threads: int) -> bool:
+        """Have the schedules put fewer threads in a block, and return whether that is a change."""
+        if isinstance(gpu := self.targets[device], Gpu) and 0 < threads < gpu.threads:
+            self.targets = self.targets | {device: replace(gpu, threads=threads)}
+        return gpu != self.targets[device]
+
+    def footprints(
+        self, plan: Plan, value: Callable[[Size], int], names: Iterable[str]
+    ) -> dict[str, int]:
+        """Return the bytes that one call of a plan holds on each of these devices."""
+        found: dict[str, int] = {}
+        for name in (name for name in names if name in self.devices):
+            if not found:
+                plan = routing.routed(plan, routing.resident(plan))
+                uses = timeline.uses(plan, self.processor)
+            arena = layout.arrange(plan, uses, value, name, self.limits(name))
+            found[name] = layout.footprint(plan, arena, value, name)
+        return found
 
     @property
     def description(self) -> object:

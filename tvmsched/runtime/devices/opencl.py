@@ -1,4 +1,4 @@
-"""OpenCL, through pyopencl. TVM generates the source, but ships no runtime for it."""
+"""OpenCL runs through pyopencl. TVM generates the source, but ships no runtime for it."""
 
 from __future__ import annotations
 
@@ -8,19 +8,26 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from schedules.hardware import Gpu
 from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime.devices.base import Device, Queue, Runner, Wait
-from tvmsched.runtime.plan import DeviceKernel
-from tvmsched.runtime.plan.sizes import evaluate
-
-if TYPE_CHECKING:
-    from tvmsched.runtime.formats.library import Code, Entry
+from tvmsched.runtime.devices.base import (
+    BlockTooLargeError,
+    Call,
+    Device,
+    Event,
+    Memory,
+    Number,
+    Place,
+    Recording,
+    Stream,
+    extents,
+)
+from tvmsched.runtime.plan import Kernel
 
 # On a CPU, a whole group's private memory lies on one thread's stack.
 _STACK_BYTES = 2 << 20
@@ -28,7 +35,7 @@ _STACK_BYTES = 2 << 20
 
 @functools.cache
 def _discover() -> tuple[int, list[Any]]:
-    """The process that asked, and the devices of all platforms, GPUs first."""
+    """Return the process that asked, and the devices of all platforms, GPUs first."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -41,27 +48,6 @@ def _discover() -> tuple[int, list[Any]]:
             with contextlib.suppress(cl.Error):
                 found += platform.get_devices()
     return os.getpid(), sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
-
-
-@functools.cache
-def _queue(index: int) -> Any:
-    """One in-order queue for each device, so that work happens in the order it was asked for."""
-    import pyopencl as cl
-
-    context = cl.Context([_discover()[1][index]])
-    return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-
-
-def _build(cl: Any, queue: Any, source: str) -> Any:
-    exact = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT & queue.device.single_fp_config
-    options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        return cl.Program(queue.context, source).build(options)
-
-
-_opening = threading.Lock()
-_timing = threading.local()
 
 
 class OpenCL(Device):
@@ -78,35 +64,38 @@ class OpenCL(Device):
         return str(devices[self.index].name).strip()
 
     @contextlib.contextmanager
-    def _using(self, what: str) -> Iterator[tuple[Any, Any]]:
-        self._require()
+    def _using(self, what: str) -> Iterator[Any]:
+        """Give pyopencl, and turn its errors into ours."""
+        if _discover()[0] != os.getpid():
+            self._require()
         import pyopencl as cl
 
         try:
-            with _opening:
-                queue = _queue(self.index)
-            yield cl, queue
+            yield cl
         except cl.Error as error:
             detail = next((x for x in str(error).splitlines() if "error:" in x), reason(error))
             raise DeviceError(f"{self} cannot {what}: {detail.strip()}") from None
 
     @property
+    def _hardware(self) -> Any:
+        self._require()
+        return _discover()[1][self.index]
+
+    @property
     def limits(self) -> dict[str, int]:
-        with self._using("be queried") as (cl, queue):
-            device = queue.device
-            sides = zip("xyz", device.max_work_item_sizes, strict=False)
-            is_cpu = device.type & cl.device_type.CPU
-            return {
-                "max_threads_per_block": device.max_work_group_size,
-                "max_shared_memory_per_block": device.local_mem_size,
-                **{f"max_thread_{axis}": size for axis, size in sides},
-                **({"max_local_memory_of_all_threads": _STACK_BYTES} if is_cpu else {}),
-            }
+        device = self._hardware
+        sides = zip("xyz", device.max_work_item_sizes, strict=False)
+        return {
+            "max_threads_per_block": device.max_work_group_size,
+            "max_shared_memory_per_block": device.local_mem_size,
+            **{f"max_thread_{axis}": size for axis, size in sides},
+            **({} if self._processor_id else {"max_local_memory_of_all_threads": _STACK_BYTES}),
+        }
 
     def _describe(self) -> Gpu:
         if not self.exist:
             return Gpu(self.kind)
-        device = _discover()[1][self.index]
+        device = self._hardware
         needs = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
         return Gpu(
             self.kind,
@@ -115,127 +104,41 @@ class OpenCL(Device):
             tuple(dtype for dtype, name in needs.items() if name not in device.extensions.split()),
         )
 
-    def _open(self) -> Queue:
-        return _Queue(self)
-
     @property
-    def _is_accelerator(self) -> bool:
-        with self._using("be queried") as (cl, queue):
-            return not queue.device.type & cl.device_type.CPU
+    def _processor_id(self) -> str | None:
+        device = self._hardware
+        with self._using("be queried") as cl:
+            if device.type & cl.device_type.CPU:
+                return None
+            with contextlib.suppress(cl.Error):  # only NVIDIA's driver answers
+                return f"PCI {device.pci_domain_id_nv}:{device.pci_bus_id_nv}"
+        return str(self)
 
-    def sync(self) -> None:
-        with self._using("finish its work") as (_, queue):
-            queue.finish()
-
-    def _allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        size = math.prod(shape) * dtype.itemsize
-        with self._using(f"allocate {size:,} bytes") as (cl, queue):
-            if size > (most := queue.device.max_mem_alloc_size):
-                raise DeviceError(f"{self} cannot allocate {size:,} bytes: its limit is {most:,}")
-            return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(size, 1))
-
-    def _upload(self, memory: Any, source: np.ndarray) -> None:
-        with self._using("copy") as (cl, queue):
-            cl.enqueue_copy(queue, memory, source)
-
-    def _download(self, memory: Any, target: np.ndarray) -> None:
-        with self._using("copy") as (cl, queue):
-            cl.enqueue_copy(queue, target, memory)
-
-    def _time(self, start: Callable[[], None], number: int) -> float:
-        """By the device's own clock: from the first kernel's start to the last one's end."""
-        self.sync()
-        events = _timing.events = []
-        try:
-            for _ in range(number):
-                start()
-                del events[1:-1]
-        finally:
-            del _timing.events
-        self.sync()
-        return (events[-1].profile.end - events[0].profile.start) / 1e9 if events else 0.0
-
-    def _load(self, code: Code, entry: Entry) -> Runner:
-        with self._using(f"compile {entry.name}") as (cl, queue):
-            program = _build(cl, queue, code.source)
-            kernels = [cl.Kernel(program, launch["kernel"]) for launch in entry.launches]
-        setting = threading.Lock()  # a kernel holds its arguments until it is enqueued
-
-        def run(args: Sequence[Any], variables: Mapping[str, Any]) -> None:
-            temporaries = (evaluate(size, variables) for size in entry.temporaries)
-            memory = [*args, *(self._allocate([size], np.dtype("uint8")) for size in temporaries)]
-            with self._using(f"run {entry.name}") as (cl, queue), setting:
-                for kernel, launch in zip(kernels, entry.launches, strict=True):
-                    blocks, threads = (
-                        [evaluate(x, variables) for x in launch[k]] for k in ("blocks", "threads")
-                    )
-                    if min(*blocks, *threads) <= 0:
-                        continue
-                    values = [
-                        memory[x] if dtype is None else np.dtype(dtype).type(evaluate(x, variables))
-                        for x, dtype in launch["arguments"]
-                    ]
-                    kernel.set_args(*values)
-                    grid = [a * b for a, b in zip(blocks, threads, strict=True)]
-                    event = cl.enqueue_nd_range_kernel(queue, kernel, grid, threads)
-                    getattr(_timing, "events", []).append(event)
-                queue.flush()
-
-        return run
+    def _stream(self) -> Stream:
+        self._require()
+        with _opening:
+            return _stream(self)
 
 
-class _Queue(Queue):
+class _Stream(Stream):
     def __init__(self, device: OpenCL) -> None:
-        self._device, self._using = device, device._using
-        with self._using("be queried") as (_, queue):
-            self.largest_buffer = queue.device.max_mem_alloc_size
+        self._device, self._using, found = device, device._using, device._hardware
+        with self._using("start") as cl:
+            self._queue = cl.CommandQueue(cl.Context([found]))
+            self.alignment = found.mem_base_addr_align // 8
+            self.largest_buffer = found.max_mem_alloc_size
 
-    def allocate(self, size: int) -> Any:
-        return self._device._allocate([size], np.dtype("uint8"))
+    def allocate(self, size: int) -> Memory:
+        what, most = f"allocate {size:,} bytes", self.largest_buffer
+        if size > most:
+            raise DeviceError(f"{self._device} cannot {what}: its limit is {most:,}")
+        with self._using(what) as cl:
+            return cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, max(size, 1))
 
-    def view(self, memory: Any, offset: int, size: int) -> Any:
-        with self._using("divide its memory"):
-            return memory.get_sub_region(offset, size)
-
-    def load(self, kernel: DeviceKernel) -> Any:
-        with self._using("build a kernel") as (cl, queue):
-            program = _build(cl, queue, kernel.source)
-            ask, about = (
-                cl.Kernel(program, kernel.name).get_work_group_info,
-                cl.kernel_work_group_info,
-            )
-            most = ask(about.WORK_GROUP_SIZE, queue.device)
-            shared = ask(about.LOCAL_MEM_SIZE, queue.device)
-            if kernel.threads > most or shared > queue.device.local_mem_size:
-                raise DeviceError(
-                    f"{self._device} cannot give a kernel {kernel.threads} threads and {shared:,} "
-                    f"bytes of shared memory: it has {most} and {queue.device.local_mem_size:,}"
-                )
-        return program
-
-    def record(
-        self, calls: Sequence[tuple[DeviceKernel, Any, Sequence[Any]]]
-    ) -> Callable[[], None]:
-        ready = []
-        with self._using("prepare a kernel") as (cl, _):
-            for kernel, program, memory in calls:
-                bound = cl.Kernel(program, kernel.name)
-                for position, each in enumerate(memory):
-                    bound.set_arg(position, each)
-                ready.append((bound, (kernel.blocks * kernel.threads,), (kernel.threads,)))
-
-        def start() -> None:
-            with self._using("run a kernel") as (cl, queue):
-                for arguments in ready:
-                    cl.enqueue_nd_range_kernel(queue, *arguments)
-                queue.flush()
-
-        return start
-
-    def _copy(self, target: Any, source: Any) -> Wait:
-        with self._using("copy") as (cl, queue):
-            event = cl.enqueue_copy(queue, target, source, is_blocking=False)
-            queue.flush()
+    def _transfer(self, target: Any, source: Any, **offset: int) -> Event:
+        with self._using("copy") as cl:
+            event = cl.enqueue_copy(self._queue, target, source, is_blocking=False, **offset)
+            self._queue.flush()
 
         def wait() -> None:
             with self._using("finish a copy"):
@@ -243,11 +146,99 @@ class _Queue(Queue):
 
         return wait
 
-    def upload(self, memory: Any, source: np.ndarray) -> Wait:
-        return self._copy(memory, source)
+    def upload(self, target: Place, source: np.ndarray) -> Event:
+        return self._transfer(target.memory, source, dst_offset=target.offset)
 
-    def download(self, memory: Any, target: np.ndarray) -> Wait:
-        return self._copy(target, memory)
+    def download(self, target: np.ndarray, source: Place) -> Event:
+        return self._transfer(target, source.memory, src_offset=source.offset)
+
+    def copy(self, target: Place, source: Place) -> None:
+        span = {"byte_count": source.size, "src_offset": source.offset, "dst_offset": target.offset}
+        with self._using("copy") as cl:
+            cl.enqueue_copy(self._queue, target.memory, source.memory, **span)
+
+    def load(self, kernels: Sequence[Kernel], runner: bytes) -> Any:
+        device = self._queue.device
+        most = device.max_parameter_size * 8 // device.address_bits
+        if (count := max(len(kernel.arguments or ()) for kernel in kernels)) > most:
+            raise DeviceError(
+                f"{self._device} cannot give a kernel {count} arguments: its limit is {most}"
+            )
+        with self._using("build a kernel") as cl, warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            exact = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT & device.single_fp_config
+            options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+            program = cl.Program(self._queue.context, kernels[0].source).build(options)
+            for kernel in kernels:
+                ask, about = (
+                    cl.Kernel(program, kernel.name).get_work_group_info,
+                    cl.kernel_work_group_info,
+                )
+                self._check(
+                    kernel, ask(about.WORK_GROUP_SIZE, device), ask(about.LOCAL_MEM_SIZE, device)
+                )
+        return program
+
+    def _check(self, kernel: Kernel, most: int, shared: int) -> None:
+        """Refuse a kernel past its own limits, which may be less than the device's."""
+        threads = math.prod(size for size in kernel.block if isinstance(size, int))
+        lacks, room = f"{self._device} cannot give a kernel", self._queue.device.local_mem_size
+        if threads > most:
+            raise BlockTooLargeError(f"{lacks} {threads} threads: it allows it {most}", most)
+        if shared > room:
+            raise DeviceError(f"{lacks} {shared:,} bytes of shared memory: it has {room:,}")
+
+    def record(self, calls: Sequence[Call], threads: int, scratch: Place) -> Recording:
+        with self._using("prepare a kernel") as cl:
+            launches = [_Launch(cl, call) for call in calls]
+
+        def start(arrays: Sequence[Memory], table: np.ndarray) -> None:
+            with self._using("run a kernel") as cl:
+                for launch in launches:
+                    if sizes := launch.bind(arrays, table):
+                        cl.enqueue_nd_range_kernel(self._queue, launch.kernel, *sizes)
+                self._queue.flush()
+
+        return start
 
     def finish(self) -> None:
-        self._device.sync()
+        with self._using("finish its work"):
+            self._queue.finish()
+
+
+class _Launch:
+    """A launch has a kernel object of its own, so it sets only the arguments that may change."""
+
+    def __init__(self, cl: Any, call: Call) -> None:
+        self.kernel, self._call = cl.Kernel(call.program, call.name), call
+        self._varying: list[tuple[int, Any]] = []
+        self._regions: list[Memory] = []  # a kernel doesn't keep its arguments alive
+        for position, x in enumerate(call.arguments):
+            if not isinstance(x, Place) or isinstance(x.memory, int):
+                self._varying.append((position, x))
+                continue
+            is_whole = x.size == x.memory.size
+            self._regions.append(
+                x.memory if is_whole else x.memory.get_sub_region(x.offset, max(x.size, 1))
+            )
+            self.kernel.set_arg(position, self._regions[-1])
+        self._table: np.ndarray | None = None
+        self._sizes: tuple[list[int], list[int]] | None = None
+
+    def bind(
+        self, arrays: Sequence[Memory], table: np.ndarray
+    ) -> tuple[list[int], list[int]] | None:
+        """Set the arguments, and return the global and local sizes unless there is no work."""
+        for position, x in self._varying:
+            self.kernel.set_arg(
+                position, x.read(table) if isinstance(x, Number) else arrays[x.memory]
+            )
+        if table is not self._table:
+            grid, block = extents(self._call.grid, table), extents(self._call.block, table)
+            whole = [a * b for a, b in zip(grid, block, strict=True)]
+            self._table, self._sizes = table, (whole, block) if min(*grid, *block) > 0 else None
+        return self._sizes
+
+
+_opening = threading.Lock()
+_stream = functools.cache(_Stream)

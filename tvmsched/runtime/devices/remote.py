@@ -1,26 +1,22 @@
-"""A device on another machine, which `tvmsched serve` lends. `tvmsched.server` is the other end."""
+"""A remote device is one that `tvmsched serve` lends. `tvmsched.cli.server` is the other end."""
 
 from __future__ import annotations
 
 import re
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from schedules import hardware
 from tvmsched.errors import DeviceError
 from tvmsched.runtime.devices import connection
-from tvmsched.runtime.devices.base import Device, Queue, Runner
-from tvmsched.runtime.formats import build, library
-from tvmsched.runtime.plan import DeviceKernel
-
-if TYPE_CHECKING:
-    from tvmsched.runtime.formats.library import Code, Entry
+from tvmsched.runtime.devices.base import Call, Device, Memory, Place, Recording, Stream
+from tvmsched.runtime.formats import build
+from tvmsched.runtime.plan import Kernel
 
 _SERVER = re.compile(r"([^\s/:]+):(\d{1,5})(?:/([^\s/:]+))?")
 # Each call has to finish within the timeout. TVM's remote tensors are no faster than its bytes.
@@ -33,9 +29,9 @@ class Remote(Device):
     host: str = ""
     port: int = 0
     key: str = ""
-    """If there is one, the address is a tracker's."""
+    """If there is a key, the address is a tracker's."""
     local: Any = None
-    """The device, as the server knows it."""
+    """This is the device as the server knows it."""
 
     @staticmethod
     def at(server: str, local: Device) -> Remote:
@@ -54,165 +50,150 @@ class Remote(Device):
     kind = property(lambda self: self.local.kind)
     device_type = property(lambda self: self.local.device_type)
 
-    def _connect(self) -> tuple[connection.Session, dict[str, Any]]:
-        client, about = connection.connect(self.host, self.port, self.key, str(self.local))
-        if about["version"] != build.version():
-            raise DeviceError(f"it runs tvmsched {about['version']}, not {build.version()}")
-        return client, about
+    def _connect(self) -> tuple[_Stream, dict[str, Any]]:
+        address = self.host, self.port, self.key, str(self.local)
+        stream, about = connection.connect(*address, lambda link: _Stream(self, link))
+        if (about["version"], about.get("protocol")) != (build.version(), connection.PROTOCOL):
+            raise DeviceError(
+                f"it runs another release of tvmsched ({about['version']}): upgrade it"
+            )
+        stream.alignment, stream.largest_buffer = about["alignment"], about["largest_buffer"]
+        return stream, about
 
-    def _about(self) -> dict[str, Any] | None:
+    def _about(self) -> dict[str, Any]:
         try:
             return self._connect()[1]
         except DeviceError:
-            return None
+            return {}
 
     def _find(self) -> str:
         return str(self._connect()[1]["name"])
 
     @property
     def limits(self) -> dict[str, int]:
-        return (self._about() or {}).get("limits", {})
+        return self._about().get("limits", {})
 
     @property
     def _processor(self) -> hardware.Cpu:
-        """The server's CPU. For want of an answer, it is taken to be like this one."""
+        """Return the server's CPU, which for want of an answer is taken to be like this one."""
         found = hardware.decode(about["cpu"]) if (about := self._about()) else None
         return found if isinstance(found, hardware.Cpu) else hardware.host_cpu()
 
     def _describe(self) -> hardware.Cpu | hardware.Gpu:
         if self.kind == "cpu":
             return self._processor
-        return (
-            hardware.decode(about["gpu"]) if (about := self._about()) else hardware.Gpu(self.kind)
-        )
+        about = self._about()
+        return hardware.decode(about["gpu"]) if about else hardware.Gpu(self.kind)
 
     @property
-    def _arch(self) -> str:
-        return (self._about() or {}).get("arch", super()._arch)
+    def _toolchain(self) -> tuple[str, int]:
+        arch, driver = self._about().get("toolchain", super()._toolchain)
+        return arch, driver
 
     @property
-    def _is_accelerator(self) -> bool:
-        return True
+    def _instruction_sets(self) -> list[str]:
+        return self._connect()[1]["instruction_sets"]
 
-    def _hold(self) -> object:
+    @property
+    def _processor_id(self) -> str:
+        return str(self)
+
+    def _stream(self) -> Stream:
         try:
-            return self._connect()  # or a tracker might give another server
-        except DeviceError:
-            return None
-
-    def _open(self) -> _Proxy:
-        return _Proxy(self)
-
-    def sync(self) -> None:
-        self._open().call("finish its work", "sync")
-
-    def _allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        return self._open().make("allocate", "empty", list(shape), dtype.name)
-
-    def _upload(self, memory: Any, source: np.ndarray) -> None:
-        memory.proxy.call("copy", "write", memory.number, blobs=[source.tobytes()])
-
-    def _download(self, memory: Any, target: np.ndarray) -> None:
-        data = memory.proxy.call("copy", "read", memory.number)
-        target[...] = np.frombuffer(data, target.dtype).reshape(target.shape)
-
-    def _time(self, start: Callable[[], None], number: int) -> float:
-        """By the server's clock, so that the network doesn't count."""
-        _timing.number, _timing.seconds = number, 0.0
-        try:
-            start()
-            return float(_timing.seconds)
-        finally:
-            _timing.number = 0
-
-    def _load(self, code: Code, entry: Entry) -> Runner:
-        loaded: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-
-        def run(args: Sequence[Any], variables: Mapping[str, Any]) -> None:
-            proxy = next(x.proxy for x in args if isinstance(x, _Handle))
-            link = proxy.connection.link
-            if any(isinstance(x, _Handle) and x.proxy.connection.link is not link for x in args):
-                raise DeviceError(f"{self} was restarted after some of these arrays were made")
-            if link not in loaded:
-                what = library.describe(code), entry.name
-                loaded[link] = proxy.call("load a function", "function", *what, blobs=code.objects)
-            values = [[x.number] if isinstance(x, _Handle) else x for x in args]
-            left, batch = getattr(_timing, "number", 0), 1
-            if not left:
-                proxy.call(f"run {entry.name}", "invoke", loaded[link], values, variables, 0)
-            while left:  # in batches of about a second, to stay within the timeout
-                count = min(left, batch)
-                seconds = proxy.call("time it", "invoke", loaded[link], values, variables, count)
-                _timing.seconds += seconds
-                left, batch = left - count, max(1, int(count / max(seconds, 1e-6)))
-
-        return run
+            return self._connect()[0]
+        except DeviceError as error:
+            raise DeviceError(f"{self} is absent: {error}") from None
 
 
 class _Handle:
-    """Something on the server, which it lets go of when this is dropped."""
+    """A handle names something on the server, which lets go of it when the handle is dropped."""
 
-    def __init__(self, proxy: _Proxy, number: int) -> None:
-        self.proxy, self.number = proxy, number
-        weakref.finalize(self, proxy.connection.link.released.append, number).atexit = False
+    def __init__(self, stream: _Stream, number: int) -> None:
+        self.stream, self.number = stream, number
+        weakref.finalize(self, stream.link.released.append, number).atexit = False
 
 
-class _Proxy(Queue):
+def _encoded(value: Any) -> Any:
+    """Return a value as JSON, with a tag on each handle and on each named tuple."""
+    if isinstance(value, _Handle):
+        return {"Handle": value.number}
+    if not isinstance(value, list | tuple):
+        return value
+    parts = list(map(_encoded, value))
+    return {type(value).__name__: parts} if hasattr(value, "_fields") else parts
+
+
+class _Stream(Stream):
     """Every call waits for its answer. The executor gives the device a thread to wait on."""
 
-    def __init__(self, device: Remote) -> None:
-        self._device = device
-        try:
-            self.connection, about = device._connect()
-        except DeviceError as error:
-            raise DeviceError(f"{device} is absent: {error}") from None
-        self.largest_buffer = about["largest_buffer"] or sys.maxsize
+    def __init__(self, device: Remote, link: connection.Link) -> None:
+        self._device, self.link = device, link
 
-    def call(self, what: str, name: str, *args: Any, blobs: Sequence[bytes] = ()) -> Any:
+    def _call(self, what: str, name: str, *args: Any, blobs: Sequence[bytes] = ()) -> Any:
+        request = [str(self._device.local), *_encoded(args)]
         try:
-            return self.connection.call(name, [str(self._device.local), *args], *blobs)
+            return self.link.call(name, request, blobs, connection.timeout())
         except DeviceError as error:
             raise DeviceError(f"{self._device} cannot {what}: {error}") from None
 
-    def make(self, what: str, name: str, *args: Any, blobs: Sequence[bytes] = ()) -> _Handle:
-        return _Handle(self, self.call(what, name, *args, blobs=blobs))
+    def allocate(self, size: int) -> _Handle:
+        return _Handle(self, self._call(f"allocate {size:,} bytes", "allocate", size))
 
-    def allocate(self, size: int) -> tuple[_Handle, int, int]:
-        return self.make(f"allocate {size:,} bytes", "allocate", size), 0, size
-
-    def view(self, memory: Any, offset: int, size: int) -> tuple[_Handle, int, int]:
-        return memory[0], offset, size
-
-    def load(self, kernel: DeviceKernel) -> _Handle:
-        return self.make(
-            "build a kernel", "load", asdict(kernel) | {"binary": None}, blobs=[kernel.binary]
-        )
-
-    def record(
-        self, calls: Sequence[tuple[DeviceKernel, Any, Sequence[Any]]]
-    ) -> Callable[[], None]:
-        listed = [
-            (
-                program.number,
-                x.blocks,
-                x.scratch,
-                [(block.number, *span) for block, *span in memory],
-            )
-            for x, program, memory in calls
-        ]
-        recorded = self.make("prepare its kernels", "record", listed)
-        return lambda: self.call("run its kernels", "start", recorded.number)
-
-    def upload(self, memory: Any, source: np.ndarray) -> None:
+    def upload(self, target: Place, source: np.ndarray) -> None:
         for at in range(0, source.nbytes, _CHUNK):
             data = source[at : at + _CHUNK].tobytes()
-            self.call("copy", "upload", (memory[0].number, memory[1] + at, len(data)), blobs=[data])
+            self._call(
+                "copy", "upload", Place(target.memory, target.offset + at, len(data)), blobs=[data]
+            )
 
-    def download(self, memory: Any, target: np.ndarray) -> None:
+    def download(self, target: np.ndarray, source: Place) -> None:
         for at in range(0, target.nbytes, _CHUNK):
             part = target[at : at + _CHUNK]
-            data = self.call("copy", "download", (memory[0].number, memory[1] + at, part.nbytes))
+            data = self._call(
+                "copy", "download", Place(source.memory, source.offset + at, part.size)
+            )
             part[:] = np.frombuffer(data, np.uint8)
+
+    def copy(self, target: Place, source: Place) -> None:
+        self._call("copy", "copy", target, source)
+
+    def load(self, kernels: Sequence[Kernel], runner: bytes) -> _Handle:
+        fields = [asdict(kernel) | {"binaries": ()} for kernel in kernels]
+        return _Handle(
+            self, self._call("build a kernel", "load", fields, blobs=kernels[0].binaries)
+        )
+
+    def record(self, calls: Sequence[Call], threads: int, scratch: Place) -> Recording:
+        recording = _Handle(
+            self, self._call("prepare its kernels", "record", calls, threads, scratch)
+        )
+
+        def start(arrays: Sequence[Memory], table: np.ndarray) -> None:
+            ours = [x if isinstance(x, _Handle) and x.stream is self else None for x in arrays]
+            _timing.request = recording, ours, table.tolist()
+            if not getattr(_timing, "is_on", False):
+                request, _timing.request = _timing.request, None
+                self._call("run its kernels", "start", *request, 1)
+
+        return start
 
     def finish(self) -> None:
         pass
+
+    def time(self, start: Callable[[], None], number: int) -> float:
+        """Time a function that starts one recording by the server's clock, without the network."""
+        _timing.is_on, _timing.request = True, None
+        try:
+            start()
+        finally:
+            _timing.is_on, request, _timing.request = False, _timing.request, None
+        total, batch = 0.0, 1
+        while request and number:  # in batches of about a second, to stay within the timeout
+            count = min(number, batch)
+            seconds = self._call("time it", "start", *request, count)
+            total, number, batch = (
+                total + seconds,
+                number - count,
+                max(1, int(count / max(seconds, 1e-6))),
+            )
+        return total

@@ -3,71 +3,60 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tvmsched.runtime.devices import cpu
+from tvmsched.runtime.devices.base import Call, Place
 from tvmsched.runtime.formats.archive import Blob
 from tvmsched.runtime.host import memory
-from tvmsched.runtime.host.launcher import Code, Launcher
-from tvmsched.runtime.plan import Launch, Plan
+from tvmsched.runtime.plan import Launch, Plan, layout
 
-Pool = MutableMapping[bytes, Any]
-"""Constants by how they were made, so that the plans of one model share them on a device."""
+_NO_SIZES = np.empty(0, np.int64)
 
 
-def prepare(
+def fill(
     plan: Plan,
-    code: Code,
+    program: Any,
     weights: Mapping[str, Blob],
-    wanted: Collection[int],
-    pool: Pool,
+    wanted: Mapping[int, Place],
+    ready: Mapping[int, Place],
     threads: int,
-    account: memory.Account | None = None,
-) -> dict[int, np.ndarray]:
-    """The `wanted` constants, in host memory. What only the setup reads passes through."""
-    recipes, kept = recipes_of(plan), sorted(wanted)
-    arrays = {b: found for b in kept if (found := pool.get(recipes[b])) is not None}
-    missing = [b for b in kept if b not in arrays]
-    sizes = [memory.aligned(plan.buffers[b].size) for b in missing]
-    block = memory.allocate(sum(sizes), account)
-    for b, start in zip(missing, itertools.accumulate(sizes, initial=0), strict=False):
-        arrays[b] = block[start : start + plan.buffers[b].size]
+) -> None:
+    """Compute the `wanted` constants in host memory, from the weights and those that are `ready`.
 
-    launches = _setup_for(plan, set(missing), set(arrays))
+    What only the setup reads passes through one block, so the original weights are never all held.
+    """
+    places = {**ready, **wanted}
+    launches = _setup_for(plan, set(wanted), set(places))
     uses = [launch.buffers for launch in launches]
-    passing = {b: plan.buffers[b].size for buffers in uses for b in buffers if b not in arrays}
-    offsets, total = memory.pack(uses, passing)
-    staging = memory.allocate(total)
-    everything = arrays | {b: staging[at : at + passing[b]] for b, at in offsets.items()}
+    passing = {b: plan.buffers[b].size for buffers in uses for b in buffers if b not in places}
+    offsets, total = layout.pack(uses, passing)
+    each = layout.aligned(max((launch.scratch for launch in launches), default=0))
+    staging = memory.allocate(total + each * threads)
+    places |= {b: Place(staging, at, passing[b]) for b, at in offsets.items()}
 
     def fetch(number: int) -> None:
-        buffer = plan.buffers[number]
+        buffer, target = plan.buffers[number], cpu.view(places[number])
         if buffer.kind == "weight":
-            weights[buffer.source].read_into(everything[number].data)
+            weights[buffer.source].read_into(target.data)
         elif buffer.kind == "literal":
-            everything[number][:] = np.frombuffer(plan.literals[buffer.source], np.uint8)
+            target[:] = np.frombuffer(plan.literals[buffer.source], np.uint8)
 
-    for b in missing:
+    for b in wanted:
         fetch(b)
-    places = {b: (0, memory.address(array)) for b, array in everything.items()}
-    launcher = Launcher(code, launches, places, threads)
-    scratch = memory.allocate(launcher.scratch_bytes)
-    unfetched = set(passing)
-    for position, launch in enumerate(launches):
-        for b in unfetched.intersection(launch.buffers):
-            unfetched.remove(b)
+    for launch in launches:
+        for b in passing.keys() & launch.buffers:
+            del passing[b]
             fetch(b)
-        launcher.run([0], memory.address(scratch), range(position, position + 1))
-    for b in missing:
-        arrays[b] = pool.setdefault(recipes[b], arrays[b])
-    return arrays
+        call = Call(program, launch.symbol, [places[b] for b in launch.buffers], [launch.tasks])
+        cpu.STREAM.record([call], threads, Place(staging, total, each * threads))((), _NO_SIZES)
 
 
 def recipes_of(plan: Plan) -> dict[int, bytes]:
-    """A name for each constant that is the same in every plan that makes it the same way."""
+    """Name each constant by how it is made, so that the plans of a model can share it."""
 
     def name(*parts: object) -> bytes:
         return hashlib.sha256(repr(parts).encode()).digest()

@@ -1,269 +1,151 @@
-"""One device's share of a plan: its code, its constants and the layout of its arena."""
+"""A device context is one device's share of a plan: its loaded kernels and its constants."""
 
 from __future__ import annotations
 
 import itertools
-import math
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from types import TracebackType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime.devices.base import Wait
+from tvmsched.runtime.devices import cpu
+from tvmsched.runtime.devices.base import Call, Number, Place, Shaped, wait
 from tvmsched.runtime.devices.machine import Machine
 from tvmsched.runtime.execution import constants
+from tvmsched.runtime.execution.holdings import Blame, Held, Holdings
 from tvmsched.runtime.formats.archive import Blob
 from tvmsched.runtime.host import memory
-from tvmsched.runtime.host.launcher import Code, Launcher, Place, scratch_of
 from tvmsched.runtime.plan import (
-    CONSTANT,
     HOST,
     Fault,
     FaultError,
+    Kernel,
     Launch,
     Plan,
     Step,
     is_cpu,
-    timeline,
+    layout,
 )
-
-Start = Callable[[Sequence[int]], None]
-"""Starts some steps, given the addresses of the call's inputs and results."""
-
-# A CPU call's base addresses: zero, for constants; its arena; then its inputs, results and sizes.
-_ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)
-# The most that OpenCL drivers ask of a buffer within another. CUDA asks less.
-_QUEUE_ALIGNMENT = 512
+from tvmsched.runtime.plan.sizes import Size
 
 
-@dataclass(frozen=True)
-class Holdings:
-    """What a model keeps on one device, for all its plans."""
-
-    account: memory.Account
-    pool: constants.Pool = field(default_factory=weakref.WeakValueDictionary)
-
-
-class Layout:
-    """Where a plan's buffers lie on each device, and so how much memory it needs there."""
-
-    def __init__(self, plan: Plan, machine: Machine) -> None:
-        self.plan, self.machine = plan, machine
-        self._uses = timeline.uses(plan, machine.processor)
-
-    def launches(self, device: str) -> list[Sequence[Launch]]:
-        return [step.launches if step.device == device else () for step in self.plan.steps]
-
-    def constants(self, device: str) -> set[int]:
-        read = (b for step in self.plan.steps if step.device == device for b in step.buffers)
-        return {b for b in read if self.plan.buffers[b].kind in CONSTANT}
-
-    def arena(self, device: str, block: int = 1 << 62) -> tuple[dict[int, int], int]:
-        """The offsets of its temporaries, and their total."""
-        every = enumerate(self.plan.buffers)
-        sizes = {i: b.size for i, b in every if (b.kind, b.device) == ("temporary", device)}
-        alignment = memory.ALIGNMENT if is_cpu(device) else _QUEUE_ALIGNMENT
-        return memory.pack(self._uses, sizes, alignment, block)
-
-    def footprint(self, device: str) -> int:
-        """With one call in flight."""
-        total = sum(memory.aligned(self.plan.buffers[b].size) for b in self.constants(device))
-        if is_cpu(device):
-            launches = [launch for each in self.launches(device) for launch in each]
-            total += math.prod(scratch_of(launches, self.machine.threads(device)))
-        return total + self.arena(device)[1]
+def host_program(plan: Plan, holdings: Holdings) -> Held:
+    """Link the plan's kernels for this machine, which both pack weights and run on its CPUs."""
+    if (found := holdings.pool.get(key := tuple(plan.objects))) is None:
+        kernels = [Kernel(symbol, binaries=[code]) for symbol, code in plan.objects.items()]
+        found = holdings.pool[key] = Held(kernels and cpu.STREAM.load(kernels, plan.runner))
+    return found
 
 
-@dataclass(frozen=True)
-class Blame:
-    """Within it, any failure is the device's: a driver can raise anything."""
-
-    device: str
-    cause: str
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        if isinstance(error, Exception) and not isinstance(error, memory.OverBudgetError):
-            is_worded = isinstance(error, DeviceError)
-            why = str(error) if is_worded else f"{self.device} failed: {reason(error)}"
-            raise FaultError(Fault(self.device, self.cause, why)) from None
+def _fault(step: Step, fault: Fault) -> Fault:
+    names = tuple(origin.name for origin in step.origins)
+    return replace(fault, nodes=names, held=names)
 
 
-def array_position(plan: Plan, number: int) -> int | None:
-    """Where a buffer stands among a call's inputs, results and sizes, if it is one of them."""
-    buffer = plan.buffers[number]
-    if buffer.kind == "sizes":
-        return len(plan.input_shapes) + len(plan.results)
-    first = {"input": 0, "output": len(plan.input_shapes)}.get(buffer.kind)
-    return None if first is None else first + buffer.source
+def check_sizes(plan: Plan, value: Callable[[Size], int], device: str, most: int) -> None:
+    """Refuse the kernels that have a buffer past the largest that the device can allocate."""
+    faults = []
+    for step in (x for x in plan.steps if x.device == device and x.launches):
+        if (size := max(value(plan.buffers[b].size) for b in step.buffers)) > most:
+            why = f"{device} cannot hold {size:,} bytes: its limit is {most:,}"
+            faults.append(_fault(step, Fault(device, "memory", why)))
+    if faults:
+        raise FaultError(*faults)
 
 
-class CpuLane:
+class DeviceContext:
     def __init__(
-        self, name: str, layout: Layout, code: Code, weights: Mapping[str, Blob], held: Holdings
+        self,
+        plan: Plan,
+        machine: Machine,
+        holdings: Holdings,
+        host: Held,
+        weights: Mapping[str, Blob],
     ) -> None:
-        plan, threads = layout.plan, layout.machine.threads(name)
-        self._plan, self._account = plan, held.account
-        self._constants = constants.prepare(
-            plan, code, weights, layout.constants(name), held.pool, threads, held.account
-        )
-        self._offsets, self._scratch = layout.arena(name)
-        places: dict[int, Place] = {b: (_ARENA, offset) for b, offset in self._offsets.items()}
-        places |= {b: (_ABSOLUTE, memory.address(x)) for b, x in self._constants.items()}
-        for number in range(len(plan.buffers)):
-            if (position := array_position(plan, number)) is not None:
-                places[number] = (_FIRST_ARRAY + position, 0)
-        own = layout.launches(name)
-        self._launcher = Launcher(code, [x for each in own for x in each], places, threads)
-        self._rows = list(itertools.accumulate(map(len, own), initial=0))
+        self.name = name = holdings.device
+        self.holdings, self._plan, self._host = holdings, plan, host
+        self.running = Blame(name, "run")
+        with self.running:
+            self.stream = machine.stream(name)
+        self.limits = machine.limits(name)
+        self._programs = self._load(step for step in plan.steps if step.device == name)
+        self._slots = {size: slot for slot, size in enumerate(plan.sizing.table)}
 
-    def new_arena(self) -> Any:
-        return memory.allocate(self._scratch + self._launcher.scratch_bytes, self._account)
+        recipes, wanted = constants.recipes_of(plan), sorted(layout.constants(plan, name))
+        self.constants = {b: x for b in wanted if (x := holdings.pool.get(recipes[b])) is not None}
+        missing = {recipes[b]: b for b in wanted if b not in self.constants}
+        threads = machine.threads(name if is_cpu(name) else HOST)
+        made = self._make(list(missing.values()), weights, threads)
+        holdings.pool.update(zip(missing, made, strict=True))
+        self.constants = {b: holdings.pool[recipes[b]] for b in wanted}
 
-    def find(self, arena: Any, number: int) -> Any:
-        if number in self._constants:
-            return self._constants[number]
-        return arena[self._offsets[number] :][: self._plan.buffers[number].size]
+    def _make(
+        self, missing: Sequence[int], weights: Mapping[str, Blob], threads: int
+    ) -> list[Held]:
+        """Compute constants in one block on the host, where a CPU then keeps them.
 
-    def starter(self, arena: Any, steps: Sequence[int]) -> Start:
-        base, run = memory.address(arena), self._launcher.run
-        rows, scratch = range(self._rows[steps[0]], self._rows[steps[-1] + 1]), base + self._scratch
-        return lambda arrays: run([0, base, *arrays], scratch, rows)
+        Under a budget each is copied out, since a later plan may need only some.
+        """
+        sizes = [self._plan.buffers[b].size for b in missing]
+        *starts, total = itertools.accumulate(map(layout.aligned, sizes), initial=0)
+        is_kept = is_cpu(self.name) and self.holdings.budget is None
+        own = self.holdings.allocate(self.stream, total) if is_kept else None
+        block = own.handle.memory if own else memory.allocate(total)
+        places = {b: Place(block, *x) for b, *x in zip(missing, starts, sizes, strict=True)}
+        ready = {b: held.handle for b, held in self.constants.items() if own}
+        constants.fill(self._plan, self._host.handle, weights, places, ready, threads)
+        return [Held(x, own) if own else self._uploaded(x) for x in places.values()]
 
-    def alone(self, arena: Any) -> Start:
-        """What starts all its steps, and leaves the helpers asleep."""
-        base, plan = memory.address(arena), self._plan
-        count = len(plan.input_shapes) + len(plan.results) + bool(plan.sizing.table)
-        return self._launcher.alone([0, base], count, base + self._scratch)
+    def _uploaded(self, source: Place) -> Held:
+        target = self.holdings.allocate(self.stream, source.size)
+        with Blame(self.name, "memory"):
+            wait(self.stream.upload(target.handle, cpu.view(source)) if source.size else None)
+        return target
 
-    def finish(self) -> None:
-        pass
-
-
-class QueueLane:
-    """For a GPU or a remote device."""
-
-    def __init__(
-        self, name: str, layout: Layout, code: Code, weights: Mapping[str, Blob], held: Holdings
-    ) -> None:
-        self._plan, self._name, self._account = layout.plan, name, held.account
-        self._running, self._allocating = Blame(name, "run"), Blame(name, "memory")
-        with self._running:
-            self.queue = layout.machine.devices[name]._open()
-        self._block = self.queue.largest_buffer // _QUEUE_ALIGNMENT * _QUEUE_ALIGNMENT
-        self._programs = self._load(held.pool)
-        self._offsets, self._total = layout.arena(name, self._block)
-
-        recipes, wanted = constants.recipes_of(self._plan), layout.constants(name)
-        self._constants = {b: x for b in wanted if (x := held.pool.get(recipes[b])) is not None}
-        missing, threads = wanted - self._constants.keys(), layout.machine.threads(HOST)
-        for b, array in constants.prepare(self._plan, code, weights, missing, {}, threads).items():
-            if (found := held.pool.get(recipes[b])) is None:
-                with self._allocating:
-                    found = self._allocate(array.nbytes)
-                    if wait := self.queue.upload(found.handle, array):
-                        wait()
-            self._constants[b] = held.pool[recipes[b]] = found
-
-    def _allocate(self, size: int) -> _Held:
-        return self._account.take(size, lambda: _Held(self.queue.allocate(size)))
-
-    def lend(self, size: int) -> Any:
-        """Memory that the model doesn't keep."""
-        with self._allocating:
-            return self.queue.allocate(size)
-
-    def _load(self, pool: constants.Pool) -> dict[str, _Held]:
-        """The driver's code for each kernel. All that can't be had are reported together."""
-        programs: dict[str, _Held] = {}
-        failures: dict[str, str] = {}
-        faults = []
-        for step in (x for x in self._plan.steps if x.device == self._name and x.launches):
-            size = max(self._plan.buffers[b].size for b in step.buffers)
-            if size > self._block:
-                why = f"{self._name} cannot hold {size:,} bytes: its limit is {self._block:,}"
-                faults.append(self._fault(step, "memory", why))
+    def _load(self, steps: Iterable[Step]) -> dict[str, Held]:
+        """Return the program of each kernel. All those that can't be had are reported together."""
+        plan, pool = self._plan, self.holdings.pool
+        programs, failures, faults = dict[str, Held](), dict[object, Fault](), []
+        for step, symbol in ((x, launch.symbol) for x in steps for launch in x.launches):
+            if (kernel := plan.kernels.get(symbol)) is None:
+                programs[symbol] = self._host
                 continue
-            for symbol in (launch.symbol for launch in step.launches):
+            key = kernel.source or (kernel.name, *kernel.binaries)
+            if (found := pool.get(key)) is None and key not in failures:
+                together = [x for x in plan.kernels.values() if x.source and x.source == key]
                 try:
-                    if symbol not in failures:
-                        programs[symbol] = self._program(symbol, pool)
+                    with Blame(self.name, "build"):
+                        found = pool[key] = Held(
+                            self.stream.load(together or [kernel], plan.runner)
+                        )
                 except FaultError as error:
-                    failures[symbol] = str(error)
-                if symbol in failures:
-                    faults.append(self._fault(step, "build", failures[symbol]))
+                    failures[key] = error.faults[0]
+            if found is None:
+                faults.append(_fault(step, failures[key]))
+            else:
+                programs[symbol] = found
         if faults:
             raise FaultError(*faults)
         return programs
 
-    def _program(self, symbol: str, pool: constants.Pool) -> _Held:
-        if (found := pool.get(key := symbol.encode())) is None:
-            with Blame(self._name, "build"):
-                found = pool[key] = _Held(self.queue.load(self._plan.kernels[symbol]))
-        return found
+    def _extent(self, size: Size) -> int | Number:
+        return Number(self._slots[size]) if isinstance(size, str) else size
 
-    def _fault(self, step: Step, cause: str, why: str) -> Fault:
-        names = tuple(origin.name for origin in step.origins)
-        return Fault(self._name, cause, why, names, names)
+    def call(self, launch: Launch, place: Callable[[int], Place]) -> Call:
+        """Return a launch as the device's stream takes it."""
+        kernel = self._plan.kernels.get(launch.symbol) or Kernel(launch.symbol)
 
-    def new_arena(self) -> Any:
-        starts = range(0, self._total, self._block)
-        with self._allocating:
-            blocks = [self._allocate(min(self._block, self._total - at)) for at in starts]
-            views = {
-                b: self.queue.view(
-                    blocks[at // self._block].handle, at % self._block, self._plan.buffers[b].size
-                )
-                for b, at in self._offsets.items()
-            }
-        return blocks, views
+        def argument(given: Any) -> Place | Number | Shaped:
+            if isinstance(given, int):
+                return place(launch.buffers[given])
+            if len(given) == 2:
+                return Number(self._slots[given[0]], given[1])
+            return Shaped(
+                place(launch.buffers[given[0]]), given[1], list(map(self._extent, given[2]))
+            )
 
-    def find(self, arena: Any, number: int) -> Any:
-        return self._constants[number].handle if number in self._constants else arena[1][number]
-
-    def starter(self, arena: Any, steps: Sequence[int]) -> Start:
-        calls = []
-        for launch in (x for number in steps for x in self._plan.steps[number].launches):
-            kernel = self._plan.kernels[launch.symbol]
-            kernel = replace(kernel, blocks=launch.tasks, scratch=launch.scratch)
-            operands = [self.find(arena, launch.buffers[i]) for i in kernel.arguments]
-            calls.append((kernel, self._programs[launch.symbol].handle, operands))
-        with self._allocating:
-            recorded = self.queue.record(calls)
-
-        def start(_: Sequence[int]) -> None:
-            with self._running:
-                recorded()
-
-        return start
-
-    def copy(
-        self, how: Callable[[Any, np.ndarray], Wait | None], own: Any, host: np.ndarray
-    ) -> Wait | None:
-        with self._running:
-            done = how(own, host)
-        if done is None:
-            return None
-
-        def wait() -> None:
-            with self._running:
-                done()
-
-        return wait
-
-    def finish(self) -> None:
-        with self._running:
-            self.queue.finish()
-
-
-@dataclass(eq=False)
-class _Held:
-    """A driver's memory or code, in an object that the pool can refer to weakly."""
-
-    handle: Any
+        wanted = range(len(launch.buffers)) if kernel.arguments is None else kernel.arguments
+        grid, block = (
+            list(map(self._extent, x)) for x in ((launch.tasks, *kernel.grid), kernel.block)
+        )
+        program = self._programs[launch.symbol].handle
+        return Call(program, kernel.name, list(map(argument, wanted)), grid, block)

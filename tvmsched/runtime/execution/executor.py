@@ -1,155 +1,242 @@
-"""The graph executor: runs a plan on its devices, over memory planned ahead.
+"""The graph executor runs a plan on its devices, for inputs and results that may lie on any.
 
-The kernels that a CPU has in a row are one native call. Devices that can work at once each have
-a thread.
+The kernels that a device has in a row are started together, which on a CPU is one native call.
+Devices that can work at once each have a thread.
 """
 
 from __future__ import annotations
 
 import functools
-import queue
+import itertools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from tvmsched.errors import DeviceError
+from tvmsched.runtime.devices import arrays
+from tvmsched.runtime.devices.arrays import Array, Tensor
 from tvmsched.runtime.devices.machine import Machine
-from tvmsched.runtime.execution.context import CpuLane, Holdings, Layout, QueueLane
-from tvmsched.runtime.execution.workspace import Span, Turns, Workspace
+from tvmsched.runtime.execution.binding import Binding, Invocation, Span, Turns
+from tvmsched.runtime.execution.context import DeviceContext, check_sizes, host_program
+from tvmsched.runtime.execution.holdings import Blame, Held, Holdings
+from tvmsched.runtime.execution.workspace import Demand, Fitting, RoutedPlan, Workspaces
 from tvmsched.runtime.formats.archive import Blob
-from tvmsched.runtime.host.launcher import Code
-from tvmsched.runtime.host.memory import OverBudgetError, address
-from tvmsched.runtime.plan import HOST, Plan, is_cpu
+from tvmsched.runtime.host.memory import address
+from tvmsched.runtime.plan import HOST, Plan, Result, is_cpu, routing
+from tvmsched.runtime.plan.routing import Locations
 from tvmsched.runtime.plan.sizing import DRAW, ENTROPY, Values
 
-_MOST_SPARE_BYTES = 256 << 20
 _SMALL_NANOSECONDS = 20_000
 
 
+class Resources:
+    """All the executors of one model share its weights, memory and count of random draws."""
+
+    def __init__(
+        self, machine: Machine, weights: Mapping[str, Blob], budgets: Mapping[str, int]
+    ) -> None:
+        self.machine, self.weights = machine, weights
+        self.holdings = {name: Holdings(name, budgets.get(name)) for name in machine.devices}
+        self.workspaces = Workspaces(has_budget=bool(budgets))
+        self.draws = itertools.count(1)
+
+    def allocate(self, device: str, size: int) -> Held:
+        """Return memory that counts against the device's budget. Idle arenas make way for it."""
+        holdings, stream = self.holdings[device], self.machine.stream(device)
+        if holdings.budget is not None and holdings.held + size > holdings.budget:
+            self.workspaces.clear()
+        return holdings.allocate(stream, size)
+
+
 class Executor:
-    """Safe to call from several threads: each call in flight has arenas of its own.
+    """An executor serves all the sizes that its plan does, and any number of threads at once.
 
     The failures of a GPU or a remote device, here or in a run, raise FaultError.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        values: Values,
-        weights: Mapping[str, Blob],
-        machine: Machine,
-        holdings: Mapping[str, Holdings],
-        outgrown: Executor | None = None,
-    ) -> None:
-        """One that takes over from an `outgrown` one leaves room to grow further."""
-        self.plan, self._machine = plan, machine
-        names = {HOST, *(step.device for step in plan.steps)}
-        # A copy between devices, and a GPU's recorded launches, have their sizes built in.
-        self.is_elastic = names == {HOST}
-        needs = [b.size for b in plan.buffers if b.kind == "temporary"]
-        needs += [launch.scratch for step in plan.steps for launch in step.launches]
-        self._room = {name: values[name] for name in needs if isinstance(name, str)}
-        for name, before in outgrown._room.items() if outgrown else ():
-            size = self._room[name]
-            self._room[name] = max(size + min(size, _MOST_SPARE_BYTES), before)
-        self._sized = plan.at(lambda size: self._room.get(size) or values(size))
-
-        pool, key = holdings[HOST].pool, " ".join(("code", *plan.objects)).encode()
-        code = pool[key] = pool.get(key) or Code(plan.objects, plan.runner)
-        layout = Layout(self._sized, machine)
+    def __init__(self, plan: Plan, values: Values, resources: Resources) -> None:
+        """The `values` are those of a first call, to refuse its sizes before anything is loaded."""
+        self.plan, self.resources, machine = plan, resources, resources.machine
         # The others go before the CPUs, since they may refuse.
-        self._lanes = {
-            name: (CpuLane if is_cpu(name) else QueueLane)(
-                name, layout, code, weights, holdings[name]
-            )
-            for name in sorted(names, key=lambda name: (is_cpu(name), name))
+        names = sorted({HOST, *(x.device for x in plan.steps)}, key=lambda x: (is_cpu(x), x))
+        self._largest = {x: machine.limits(x).largest_buffer for x in names if not is_cpu(x)}
+        self._sizes = {buffer.size for buffer in plan.buffers}
+        self.check_sizes(values)
+        host = host_program(plan, resources.holdings[HOST])
+        self.contexts = {
+            name: DeviceContext(plan, machine, resources.holdings[name], host, resources.weights)
+            for name in names
         }
-        self._code, self._idle = code, queue.SimpleQueue[Workspace]()
-        self._idle.put(Workspace(self._sized, self._lanes, machine.processor))
+        self.on_host: Locations = (HOST,) * (len(plan.inputs) + len(plan.results))
+        self._routed: dict[Locations, RoutedPlan] = {}
 
-    def holds(self, values: Values) -> bool:
-        return self.is_elastic and all(values[name] <= size for name, size in self._room.items())
+    def check_sizes(self, values: Values) -> None:
+        for device, most in self._largest.items():
+            if max(map(values, self._sizes)) > most:
+                check_sizes(self.plan, values, device, most)
 
-    def run(
-        self, arrays: Sequence[np.ndarray], spans: list[Span] | None, turns: Turns | None
-    ) -> None:
-        workspace = self._take()
-        try:
-            workspace.run(arrays, spans, turns)
-        finally:
-            self._idle.put(workspace)
+    def routed(self, locations: Locations) -> RoutedPlan:
+        if (found := self._routed.get(locations)) is None:
+            plan, processors = (
+                routing.routed(self.plan, locations),
+                self.resources.machine.processor,
+            )
+            found = self._routed[locations] = RoutedPlan(plan, self.contexts, processors)
+        return found
 
-    def run_alone(self, addresses: Sequence[int]) -> None:
-        workspace = self._take()
-        try:
-            workspace.alone(addresses)
-        finally:
-            self._idle.put(workspace)
-
-    def _take(self) -> Workspace:
-        try:
-            return self._idle.get_nowait()
-        except queue.Empty:
-            pass
-        try:
-            return Workspace(self._sized, self._lanes, self._machine.processor)
-        except OverBudgetError:
-            pass
-        return self._idle.get()  # the budgets allow no more calls at once
+    def locate(self, tensor: Tensor | None) -> str | None:
+        """Return the device whose kernels can use a tensor where it lies, or else the host."""
+        if not isinstance(tensor, Array):
+            return None if tensor is None else HOST
+        context = self.contexts.get(name := str(tensor.device))
+        return name if context and context.stream is tensor._stream else HOST
 
 
 class Specialisation:
-    """An executor, and the sizes of one kind of call."""
+    """A specialisation is an executor with the sizes of one kind of call worked out."""
 
-    def __init__(self, executor: Executor, values: Values, draws: Iterator[int]) -> None:
-        self.executor, self._values, self._draws = executor, values, draws
-        plan, names = executor.plan, executor.plan.sizing.table
-        self.results = [(tuple(map(values, x.shape)), np.dtype(x.dtype)) for x in plan.results]
+    def __init__(self, executor: Executor, values: Values) -> None:
+        executor.check_sizes(values)
+        self.executor, self.values, plan = executor, values, executor.plan
+        self._workspaces, names = executor.resources.workspaces, plan.sizing.table
+        sized = [
+            Result(x.name, x.dtype, tuple(map(values, x.shape)), x.device, x.replaces, x.extends)
+            for x in plan.results
+        ]
+        self.results = sized[: len(sized) - len(plan.checks)]
         self._checks = [check.at(values) for check in plan.checks]
-        self.tables = [np.array(list(map(values, names)), np.int64)] if names else []
+        self._extending = [
+            (i, plan.inputs.index(x.replaces)) for i, x in enumerate(sized) if x.extends
+        ]
+        self.table = np.array(list(map(values, names)), np.int64)
         self._random = {name: names.index(name) for name in (ENTROPY, DRAW) if name in names}
+        self._demands: dict[Locations, Demand] = {}
         self.is_small = _is_small(plan, values)
 
-    @functools.cached_property
-    def plan(self) -> Plan:
-        return self.executor.plan.at(self._values)
+    def _demand(self, locations: Locations) -> Demand:
+        if (demand := self._demands.get(locations)) is None:
+            routed = self.executor.routed(locations)
+            sizes = {size: self.values(size) for size in routed.needs}
+            demand = self._demands[locations] = Demand(routed, sizes)
+        return demand
+
+    def reserve(self) -> None:
+        """Allocate and bind what a call needs, so that a device with no room shows before one."""
+        workspace, fitting = self._workspaces.take(
+            demand := self._demand(routing.resident(self.executor.plan))
+        )
+        try:
+            _bound(demand.routed, fitting, stepwise=False)
+        finally:
+            self._workspaces.idle.append(workspace)
 
     def run(
         self,
-        inputs: Sequence[np.ndarray],
+        inputs: Sequence[Tensor],
+        results: Sequence[Tensor | None],
         spans: list[Span] | None = None,
         turns: Turns | None = None,
-    ) -> list[np.ndarray]:
-        """`inputs` are contiguous and of the right shapes and types; they are only read.
+    ) -> Locations:
+        """Fill the results, but those that are None, and return where the plan found its arrays.
 
-        Given `spans`, each device runs a step at a time and adds its times. Given `turns`, the
-        calling thread drives every device itself.
+        The tensors have the right shapes and types, and one that extends an input lies where it is
+        computed. Given `spans`, each device runs a step at a time and adds its times. Given
+        `turns`, the calling thread drives every device itself.
         """
-        try:
-            results = [np.empty(shape, dtype) for shape, dtype in self.results]
-        except (MemoryError, ValueError) as error:
-            raise DeviceError(f"cpu:0 has no room for the outputs: {error}") from None
-        tables = [self.tables[0].copy()] if self._random else self.tables
+        checked = [np.empty((), np.int64) for _ in self._checks]
+        tensors, locations = [*inputs, *results, *checked], self.executor.on_host
+        table = self.table.copy() if self._random else self.table
         for name, slot in self._random.items():
-            tables[0][slot] = next(self._draws) if name == DRAW else secrets.randbits(62) + 1
-        if self.is_small and spans is None and turns is None:
-            self.executor.run_alone(list(map(address, (*inputs, *results, *tables))))
+            table[slot] = (
+                next(self.executor.resources.draws) if name == DRAW else secrets.randbits(62) + 1
+            )
+        for result, source in self._extending:
+            _begin_with(results[result], inputs[source])
+        if all(type(tensor) is np.ndarray for tensor in tensors):
+            if self.is_small and spans is None and turns is None:
+                self.run_inline(list(map(address, (table, *tensors))))  # type: ignore[arg-type]
+            else:
+                self.start(locations, Invocation([*tensors, table], self.values, spans, turns))
         else:
-            self.executor.run([*inputs, *results, *tables], spans, turns)
-        count = len(results) - len(self._checks)
-        for check, result in zip(self._checks, results[count:], strict=True):
-            check.verify(int(result))
-        return results[:count]
+            locations = self._run_anywhere(tensors, table, spans, turns)
+        for check, found in zip(self._checks, checked, strict=True):
+            check.verify(int(found))
+        return locations
+
+    def _run_anywhere(
+        self,
+        tensors: Sequence[Any],
+        table: np.ndarray,
+        spans: list[Span] | None,
+        turns: Turns | None,
+    ) -> Locations:
+        """Run on tensors of any device. Those on one that the plan doesn't use go by the host."""
+        locations, count = tuple(map(self.executor.locate, tensors)), len(self.executor.plan.inputs)
+        memory, staged = [], []
+        for position, (tensor, location) in enumerate(zip(tensors, locations, strict=True)):
+            if not isinstance(tensor, Array) or location != HOST:
+                memory.append(tensor._memory if isinstance(tensor, Array) else tensor)
+            elif position < count:
+                memory.append(tensor.numpy())
+            else:
+                memory.append(np.empty(tensor.shape, tensor.dtype))
+                staged.append((tensor, memory[-1]))
+        # Waiting shows a device's failure now, while the call can still be run again elsewhere.
+        used = [name for name in self.executor.contexts if name != HOST and name in locations]
+        self.start(locations, Invocation([*memory, table], self.values, spans, turns), used)
+        for target, source in staged:
+            arrays.copy(target, source)
+        return locations
+
+    def start(self, locations: Locations, call: Invocation, awaited: Sequence[str] = ()) -> None:
+        """Start the plan on arrays at these locations, and wait for the `awaited` devices."""
+        workspace, fitting = self._workspaces.take(demand := self._demand(locations))
+        try:
+            binding = _bound(demand.routed, fitting, stepwise=call.spans is not None)
+            binding.run(call)
+            binding.finish(awaited)
+        finally:
+            self._workspaces.idle.append(workspace)
+
+    @functools.cached_property
+    def _on_host(self) -> Demand:
+        return self._demand(self.executor.on_host)
+
+    def run_inline(self, addresses: Sequence[int]) -> None:
+        """Run a small plan with no helpers, given the addresses of its table and of its arrays."""
+        workspace, fitting = self._workspaces.take(self._on_host)
+        try:
+            if fitting.inline is None:
+                (table,) = _bound(self._on_host.routed, fitting, stepwise=False).recordings.values()
+                fitting.inline = table.alone(len(addresses))
+            fitting.inline(addresses)
+        finally:
+            self._workspaces.idle.append(workspace)
+
+
+def _bound(routed: RoutedPlan, fitting: Fitting, *, stepwise: bool) -> Binding:
+    if stepwise not in fitting.bindings:
+        runs = routed.runs(stepwise)
+        fitting.bindings[stepwise] = Binding(routed.plan, runs, routed.contexts, fitting.places)
+    return fitting.bindings[stepwise]
+
+
+def _begin_with(result: Any, source: Tensor) -> None:
+    """Copy state to the start of the result that extends it, unless they share their memory."""
+    if arrays.place_of(result)[0] is not arrays.place_of(source)[0]:
+        source = arrays.to_numpy(source)  # if that fails, it is no fault of the result's device
+    with Blame(arrays.device_of(result), "run"):
+        arrays.copy(result, source)
 
 
 def _is_small(plan: Plan, values: Values) -> bool:
-    """Whether one CPU does it all, in less time than it would save by waking its helpers."""
+    """Return whether one CPU does it all, in less time than waking its helpers would save."""
     nanoseconds = 0.0
     for step in plan.steps:
-        products, others, moved = map(values, step.work)
-        nanoseconds += products / 60 + others / 8 + moved / 20
-        is_plain = is_cpu(step.device) and step.device == plan.steps[0].device and not step.copy
+        contractions, others, moved = map(values, step.work)
+        nanoseconds += contractions / 60 + others / 8 + moved / 20
+        is_plain = is_cpu(step.device) and step.device == plan.steps[0].device and step.launches
         if nanoseconds > _SMALL_NANOSECONDS or not is_plain:
             return False
     return bool(plan.steps)

@@ -1,4 +1,4 @@
-"""Compiled operators as plain data, and the library files that hold them.
+"""Describes compiled operators as plain data, and reads and writes libraries of them.
 
 A file is what C programs link, such as a shared library, followed by our archive. Linkers and
 loaders ignore what follows; `load` reads only the archive. docs/formats.md specifies it.
@@ -13,7 +13,7 @@ import shutil
 import struct
 import subprocess
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,9 @@ from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.archive import scratch_folder
 from tvmsched.runtime.plan.sizes import Size
 
-_KIND, VERSION = "operator library", 1
+_KIND, VERSION = "operator library", 2
 _TRAILER = struct.Struct("<Q8s")  # where the archive starts, and its magic again
+_BUNDLE = b"\4\0\0\0\0\0\0\0cuda"  # the kind of module, after its length
 _SUFFIXES = (".so", ".o", ".tar", ".tvml")
 
 
@@ -34,27 +35,27 @@ class Parameter:
     name: str
     dtype: str
     variable: str | None = None
-    """For a scalar, what sizes call it."""
+    """Sizes know a scalar by this name."""
     shapes: Sequence[Sequence[Size]] = ()
-    """For an array, each of which it must fit."""
+    """An array must fit each of these."""
     strides: Sequence[Size] = ()
     written: bool = False
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One function."""
+    """An entry describes one function."""
 
     name: str
     parameters: Sequence[Parameter]
     temporaries: Sequence[Size] = ()
-    """In bytes. These and the launches are OpenCL's: other devices have native host code."""
+    """These are in bytes. Only OpenCL stores them and the launches, in place of host code."""
     launches: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """Functions that were compiled together, for one kind of device."""
+    """This holds functions that were compiled together, for one kind of device."""
 
     kind: str
     isa: str
@@ -62,24 +63,57 @@ class Code:
     entries: Sequence[Entry]
     source: str = ""
     objects: Sequence[bytes] = field(default=(), repr=False)
+    kernels: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
+    """Each CUDA kernel has the `types` of its arguments, and the `axes` of its launches."""
+    binaries: Sequence[bytes] = field(default=(), repr=False)
+    """The CUDA source is here as machine code, if that has been made."""
 
 
-def describe(code: Code) -> dict[str, Any]:
-    """As JSON, with a count in place of its objects."""
-    return asdict(replace(code, objects=())) | {"objects": len(code.objects)}
+def _described(code: Code) -> dict[str, Any]:
+    counts = {"objects": len(code.objects), "binaries": len(code.binaries)}
+    return asdict(replace(code, objects=(), binaries=())) | counts
 
 
-def restore(fields: dict[str, Any], objects: Iterator[bytes]) -> Code:
+def _restored(fields: dict[str, Any], blobs: Iterator[bytes]) -> Code:
     def entry(given: dict[str, Any]) -> Entry:
         return replace(Entry(**given), parameters=[Parameter(**x) for x in given["parameters"]])
 
-    own = [next(objects) for _ in range(fields["objects"])]
-    return replace(Code(**fields), entries=list(map(entry, fields["entries"])), objects=own)
+    own: dict[str, Any] = {
+        key: [next(blobs) for _ in range(fields.get(key, 0))] for key in ("objects", "binaries")
+    }
+    return replace(Code(**fields | own), entries=list(map(entry, fields["entries"])))
+
+
+def unbundled(code: Code) -> Code:
+    """Read the CUDA kernels out of the last object, where TVM 0.27 and version 1 keep them."""
+    if code.kind != "cuda" or code.kernels or _BUNDLE not in code.objects[-1]:
+        return code
+    *objects, bundle = code.objects
+    data = io.BytesIO(bundle[bundle.index(_BUNDLE) + len(_BUNDLE) + 8 :])
+
+    def count() -> int:
+        return int.from_bytes(data.read(8), "little")
+
+    def dtype() -> str:
+        kind, bits, _ = struct.unpack("<BBH", data.read(4))
+        return {0: f"int{bits}", 1: f"uint{bits}", 2: f"float{bits}", 3: "handle"}.get(kind, "bool")
+
+    form, kernels = data.read(count()), {}
+    for _ in range(count()):
+        data.read(count())  # the name stands twice
+        name, types = data.read(count()).decode(), [dtype() for _ in range(count())]
+        kernels[name] = {
+            "types": types,
+            "axes": [data.read(count()).decode() for _ in range(count())],
+        }
+        data.read(4 * count())
+    binaries = [] if form == b"cuda" else [data.read(count())]
+    return replace(code, objects=objects, kernels=kernels, binaries=binaries)
 
 
 def save(path: Path, codes: Sequence[Code], compiler: str | None) -> None:
-    blobs = [data for code in codes for data in code.objects]
-    described = list(map(describe, codes))
+    blobs = [data for code in codes for data in (*code.objects, *code.binaries)]
+    described = list(map(_described, codes))
     try:
         native = _for_c(path, [code for code in codes if code.kind == "cpu"], compiler)
         content = {"native": hashlib.sha256(native).hexdigest(), "codes": described}
@@ -141,4 +175,4 @@ def load(path: Path) -> list[Code]:
     content, blobs = archive.read(file, _KIND, VERSION, range(start, end))
     archive.Blob(file, 0, start, content["native"]).read()
     objects = (blob.read() for blob in blobs)
-    return [restore(fields, objects) for fields in content["codes"]]
+    return [unbundled(_restored(fields, objects)) for fields in content["codes"]]

@@ -1,4 +1,4 @@
-"""A model before compilation, and the `.tvms` file that holds it beside its compiled plans."""
+"""A Source is a model before compilation. A `.tvms` file holds one beside its compiled plans."""
 
 from __future__ import annotations
 
@@ -11,44 +11,45 @@ from tvmsched.errors import ModelError, reason
 from tvmsched.runtime.formats import archive, build
 from tvmsched.runtime.formats.archive import Blob
 from tvmsched.runtime.plan import HOST, Origin, Plan
-from tvmsched.runtime.plan.signature import Input
+from tvmsched.runtime.plan.signature import Input, State
 
 _KIND = "saved model"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
 class Request:
-    """Where the user wants a model to run."""
+    """A request says where and how the user wants a model to run."""
 
     devices: tuple[str, ...] | Literal["auto"] | None = None
     pins: tuple[tuple[str, str], ...] = ()
-    """Patterns and their devices."""
+    """Each pin is a pattern and its device."""
     fallback: str | None = HOST
     budgets: Mapping[str, int] = field(default_factory=dict)
     measure: bool = False
     costs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The user's own figures, by device."""
+    """These are the user's own figures, by device."""
     exact: bool = False
     tuning: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The settings of the knobs, by workload."""
+    """These are the settings of the knobs, by workload."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """All that is needed to compile a model again."""
+    """A source has all that is needed to compile a model again."""
 
     name: str
-    """For messages: the file that it came from."""
+    """Messages call the model by this, which is usually the file that it came from."""
     language: str
-    """Which front end reads `program`."""
+    """This names the front end that reads `program`."""
     program: bytes
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]
     weights: Mapping[str, Blob]
     nodes: tuple[Origin, ...]
-    """What pins may name: every node that the user wrote, needed or not."""
+    """Pins may name any of these: every node that the user wrote, needed or not."""
     request: Request = field(default_factory=Request)
+    state: tuple[State, ...] = ()
 
 
 def save(path: Path, source: Source, plans: Sequence[Plan]) -> None:
@@ -74,6 +75,7 @@ def write(stream: IO[bytes], source: Source, plans: Sequence[Plan]) -> None:
         "weights": {name: add(blob) for name, blob in source.weights.items()},
         "nodes": source.nodes,
         "request": asdict(source.request),
+        "state": [state._asdict() for state in source.state],
         "build": build.fingerprint(),
         "plans": [
             {"plan": plan, "blobs": list(map(add, data))} for plan, data in map(Plan.encode, plans)
@@ -87,7 +89,7 @@ def load(path: Path) -> tuple[Source, list[Plan]]:
 
 
 def read(file: archive.File) -> tuple[Source, list[Plan]]:
-    """The model, and its plans if they were made by this very build of tvmsched."""
+    """Return the model, and its plans if they were made by this very build of tvmsched."""
     if not archive.has_magic(file):
         raise ModelError(f"{file.name} is not a saved tvmsched model: for ONNX, use ts.compile")
     content, blobs = archive.read(file, _KIND, VERSION)
@@ -103,6 +105,7 @@ def read(file: archive.File) -> tuple[Source, list[Plan]]:
         outputs=tuple(content["outputs"]),
         weights={name: blobs[number] for name, number in content["weights"].items()},
         nodes=tuple(Origin(*node) for node in content.get("nodes", ())),
+        state=tuple(State(**state) for state in content.get("state", ())),
         request=replace(
             request,
             devices=tuple(request.devices)

@@ -1,4 +1,4 @@
-"""Threads that work beside a caller, each driving a device or a request of a stream."""
+"""These threads work beside a caller, each driving a device or a request of a stream."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tvmsched.runtime.host import thread_pool
 T = TypeVar("T")
 
 
-class _Hand:
+class _Driver:
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._work, name="tvmsched", daemon=True)
@@ -35,18 +35,18 @@ class _Hand:
         report(outcome)
 
 
-_idle: list[_Hand] = []
+_idle: list[_Driver] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 def start(job: Callable[[], T], *, apart: bool = False) -> Future[T]:
     """Run a job on another thread. If the caller has work too, `apart` keeps it off that core."""
     try:
-        hand = _idle.pop()
+        driver = _idle.pop()
     except IndexError:
-        hand = _Hand()
-    if (core := thread_pool.current_core() if apart else None) != hand.avoided:
-        thread_pool.keep_off(hand.thread, core)
-        hand.avoided = core
-    hand.jobs.put((job, future := Future[T]()))
+        driver = _Driver()
+    if (core := thread_pool.current_core() if apart else None) != driver.avoided:
+        thread_pool.keep_off(driver.thread, core)
+        driver.avoided = core
+    driver.jobs.put((job, future := Future[T]()))
     return future

@@ -10,15 +10,17 @@ import array
 import ctypes
 import functools
 import importlib.util
+import struct
 import weakref
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 from tvmsched.errors import DeviceError
 
 # TVMFFITypeIndex
-_NONE, INT, _BOOL, _RAW_STRING, _BYTE_ARRAY, _FIRST_OBJECT = 0, 1, 2, 8, 9, 64
+_NONE, INT, BOOL, FLOAT, TENSOR = 0, 1, 2, 3, 7
+_RAW_STRING, _BYTE_ARRAY, _FIRST_OBJECT = 8, 9, 64
 _OBJECT_HEADER_BYTES = 24
 
 
@@ -30,10 +32,11 @@ class _ByteArray(ctypes.Structure):
     _fields_ = (("data", c_char_p), ("size", c_size_t))
 
 
-def _open(package: str, mode: int) -> ctypes.CDLL:
+@functools.cache
+def _open(package: str, mode: int, suffix: str = "") -> ctypes.CDLL:
     spec = importlib.util.find_spec(package)
     for folder in (spec and spec.submodule_search_locations) or ():
-        for path in Path(folder, "lib").glob(f"lib{package}.*"):
+        for path in Path(folder, "lib").glob(f"lib{package}{suffix}.*"):
             return ctypes.CDLL(str(path), mode)
     name = "apache-" + package.replace("_", "-")
     raise DeviceError(f"the library of {name} is missing: reinstall it with pip")
@@ -43,7 +46,12 @@ def _open(package: str, mode: int) -> ctypes.CDLL:
 def _library() -> ctypes.CDLL:
     library = _open("tvm_ffi", ctypes.RTLD_GLOBAL)
     _open("tvm_ffi_orcjit", ctypes.RTLD_LOCAL)  # registers its functions
-    library.TVMFFIFunctionCall.argtypes = (c_void_p, POINTER(_Any), c_int32, POINTER(_Any))
+    library.TVMFFIFunctionCall.argtypes = (
+        c_void_p,
+        ctypes.POINTER(_Any),
+        c_int32,
+        ctypes.POINTER(_Any),
+    )
     library.TVMFFIObjectDecRef.argtypes = (c_void_p,)
     library.TVMFFIEnvSetStream.argtypes = (c_int32, c_int32, c_void_p, c_void_p)
     return library
@@ -54,7 +62,7 @@ class NativeError(DeviceError):
 
 
 class Object:
-    """A reference to a TVM object. Calling a function releases the GIL."""
+    """This refers to one of TVM's objects. Calling a function releases the GIL."""
 
     def __init__(self, type_index: int, handle: int, owner: object = None) -> None:
         self.type_index, self.handle, self._owner = type_index, handle, owner
@@ -71,7 +79,7 @@ class Object:
 
 
 class IntegerCall:
-    """Calls a function on a fixed number of integers, at a fraction of the cost. For one thread."""
+    """This calls a function on 64-bit words, at a fraction of the usual cost, for one thread."""
 
     def __init__(self, function: Object, count: int) -> None:
         self._function = function
@@ -80,10 +88,13 @@ class IntegerCall:
         # This copy of the function checks no types.
         call, result = _library()["TVMFFIFunctionCall"], byref(self._packed[count])
         self.again = functools.partial(call, c_void_p(function.handle), self._packed, count, result)
-        """Calls it on the same integers, and says whether that failed."""
+        """This calls the function on the same words, and returns whether that failed."""
 
     def set(self, *values: int) -> None:
         self._values[:] = memoryview(array.array("q", values))
+
+    def put(self, position: int, type_index: int, word: int) -> None:
+        self._packed[position] = _Any(type_index, 0, word)
 
     def __call__(self, *values: int) -> None:
         self.set(*values)
@@ -91,9 +102,20 @@ class IntegerCall:
             raise last_error()
 
 
+def type_index(dtype: str) -> int:
+    return {"f": FLOAT, "b": BOOL}.get(dtype[0], INT)
+
+
+def word(value: float) -> int:
+    """Return a number as one signed word, and a float as the bits of a double."""
+    if isinstance(value, float):
+        return struct.unpack("q", struct.pack("d", value))[0]
+    return int(value) - (value >= 1 << 63) * (1 << 64)
+
+
 def _pack(arg: Object | str | bytes | int | None, borrowed: list[object]) -> tuple[int, int, int]:
     if isinstance(arg, int):
-        return _BOOL if isinstance(arg, bool) else INT, 0, arg
+        return BOOL if isinstance(arg, bool) else INT, 0, arg
     if isinstance(arg, Object):
         return arg.type_index, 0, arg.handle
     if arg is None:
@@ -118,7 +140,7 @@ def last_error() -> NativeError:
 
 
 def set_stream(device_type: int, number: int, stream: int | None) -> None:
-    """The FFI keeps one for each thread and device."""
+    """Set the stream that the FFI keeps for this thread and a device."""
     _library().TVMFFIEnvSetStream(device_type, number, stream, None)
 
 
@@ -132,7 +154,7 @@ def _call(name: str, *args: Object | str | bytes | int | None) -> Object:
 
 
 class Library:
-    """Object files, linked. Each function keeps its library alive."""
+    """A library is some object files, linked. Each function keeps its library alive."""
 
     def __init__(self, objects: Sequence[bytes]) -> None:
         session = _call("tvm_ffi_orcjit.GlobalDefaultSession")
@@ -141,3 +163,15 @@ class Library:
 
     def function(self, name: str) -> Object:
         return _call("ffi.ModuleGetFunction", self._module, name, False)
+
+
+def operators(objects: tuple[bytes, ...]) -> Library:
+    """Link the code of operators from `ts.build`, which calls into TVM's runtime library."""
+    _library()
+    _open("tvm", ctypes.RTLD_GLOBAL, "_runtime")
+    # A system library registers pointers to its code with TVM, so it must never be unloaded.
+    is_system = any(b"TVMFFIEnvModRegisterSystemLibSymbol" in each for each in objects)
+    return (_linked_for_ever if is_system else Library)(objects)
+
+
+_linked_for_ever = functools.cache(Library)

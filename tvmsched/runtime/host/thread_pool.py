@@ -1,4 +1,4 @@
-"""The threads that help a caller through a plan, or through an operator's parallel loops.
+"""These threads help a caller through a plan, or through an operator's parallel loops.
 
 TVM's own pool doesn't serve: it pins the caller to a core, hangs after `fork`, can't grow once
 started, and gives each thread a fixed share, so that one busy core holds up every kernel. Here the
@@ -23,15 +23,22 @@ import numpy as np
 
 from tvmsched.runtime.host import memory, native
 
-# The team's shared memory, in 64-bit words. Words that different threads write are a line apart.
+# A row of the table that the runner walks has these 64-bit words. The last two give the place of a
+# launch's number of tasks. A marker has its code in place of a function, and the row to jump past.
+FUNCTION, ARGUMENTS, TASKS_BASE, TASKS_OFFSET, ROW = range(5)
+TARGET = TASKS_OFFSET
+MARKERS = ("end", "enter", "loop", "while", "if", "repeat", "else")
+
+# The pool's shared memory has these words too. Those that different threads write are a line apart.
 LINE = 16
-FUNCTION, BASES, ARGUMENTS, SCRATCH, SCRATCH_STRIDE = range(5)
+BASES, SCRATCH, SCRATCH_STRIDE = range(2, 5)
 UNFINISHED = LINE
-ACTIVE, FAILED = 2 * LINE, 2 * LINE + 1
+ACTIVE, FAILED, RESUME = range(2 * LINE, 2 * LINE + 3)
+"""The runner pauses a long loop so that Python can take signals, and leaves its row in RESUME."""
 SHARES = 3 * LINE
-"""One line for each thread: the tasks that it has left, as `begin << 32 | end`."""
+"""Each thread has a line from here on, with the tasks that it has left as `begin << 32 | end`."""
 STREAM, LOAN = (1, 0), 4
-"""An operator finds its team in the stream of this device, the CPU: the address of LOAN words."""
+"""An operator finds its pool in the stream of this device, the CPU: the address of LOAN words."""
 
 # How long helpers keep spinning after a call, in case another follows.
 _PATIENCE_NS = 2_000_000
@@ -60,7 +67,7 @@ class _Pool:
         lead, follow = _entry_points(runner)
         self._lead, self._handle = native.IntegerCall(lead, 7), lead.handle
         self._shared = memory.allocate((SHARES + threads * LINE) * 8).view(np.int64)
-        self._address = memory.address(self._shared)
+        self._shared[:], self._address = 0, memory.address(self._shared)
         self._bells: list[threading.Lock] = []
         self._helpers: list[threading.Thread] = []
         self._avoided: int | None = None
@@ -91,16 +98,23 @@ class _Pool:
             if bell.locked():
                 bell.release()
 
-    def run(self, launches: int, count: int, bases: int, scratch: int, stride: int) -> None:
-        self._wake()
-        self._lead(self._address, len(self._bells) + 1, launches, count, bases, scratch, stride)
-        if self._shared[FAILED]:
-            raise native.last_error()
+    def run(self, *arguments: int) -> None:
+        """Walk a table, given its address and length, the bases, the scratch and its stride."""
+        self._shared[RESUME] = 0
+        while True:
+            self._wake()
+            self._lead(self._address, len(self._bells) + 1, *arguments)
+            if self._shared[FAILED]:
+                raise native.last_error()
+            if not self._shared[RESUME]:
+                return
 
     def lend(self, step: int, call: Callable[[], None]) -> None:
+        """Call an operator that was linked with `codegen.parallel`, whose function `step` is."""
         loan = array.array("q", (self._handle, step, self._address, len(self._bells) + 1))
         try:
-            self._shared[ACTIVE] = 1  # the helpers stay awake between its loops
+            # The helpers stay awake between the operator's loops.
+            self._shared[ACTIVE], self._shared[RESUME] = 1, 0
             self._wake()
             native.set_stream(*STREAM, loan.buffer_info()[0])
             call()
@@ -109,18 +123,15 @@ class _Pool:
             self._shared[ACTIVE] = 0
 
 
-def alone(
-    runner: bytes, launches: int, count: int, bases: Sequence[int], more: int, scratch: int
-) -> Callable[[Sequence[int]], None]:
-    """What runs launches on the calling thread, given `more` base addresses after `bases`."""
+def alone(runner: bytes, table: int, rows: int, bases: int, scratch: int) -> Callable[..., None]:
+    """Return a function of the base addresses that walks a table, with no helpers and no pauses."""
     lead = native.IntegerCall(_entry_points(runner)[0], 7)
-    shared = array.array("q", [0] * (SHARES + LINE))
-    words, offset = array.array("q", [*bases, *[0] * more]), 8 * len(bases)
-    lead.set(shared.buffer_info()[0], 1, launches, count, words.buffer_info()[0], scratch, 0)
-    write, call = struct.Struct(f"{more}q").pack_into, lead.again
+    shared, words = array.array("q", [0] * (SHARES + LINE)), array.array("q", [0] * (bases + 1))
+    lead.set(shared.buffer_info()[0], 1, table, rows, words.buffer_info()[0], scratch, 0)
+    write, call = struct.Struct(f"{bases}q").pack_into, lead.again
 
     def start(addresses: Sequence[int]) -> None:
-        write(words, offset, *addresses)
+        write(words, 8, *addresses)
         if call() or shared[FAILED]:
             raise native.last_error()
 
@@ -132,29 +143,17 @@ _idle: defaultdict[tuple[bytes, int], list[_Pool]] = defaultdict(list)
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _take(runner: bytes, threads: int) -> _Pool:
-    """Models and operators share idle teams."""
+def borrow(runner: bytes, threads: int, use: Callable[..., None], *arguments: object) -> None:
+    """Call `run` or `lend` on an idle pool. All models and operators share the pools."""
+    idle = _idle[runner, threads]
     try:
-        return _idle[runner, threads].pop()
+        pool = idle.pop()
     except IndexError:
-        return _Pool(runner, threads)
-
-
-def run(
-    runner: bytes, threads: int, launches: int, count: int, bases: int, scratch: int, stride: int
-) -> None:
-    """Run `count` launches from the table at address `launches`."""
-    team = _take(runner, threads)
+        pool = _Pool(runner, threads)
     try:
-        team.run(launches, count, bases, scratch, stride)
+        use(pool, *arguments)
     finally:
-        _idle[runner, threads].append(team)
+        idle.append(pool)
 
 
-def lend(runner: bytes, threads: int, step: int, call: Callable[[], None]) -> None:
-    """Call an operator that was linked with `codegen.parallel`, whose function `step` is."""
-    team = _take(runner, threads)
-    try:
-        team.lend(step, call)
-    finally:
-        _idle[runner, threads].append(team)
+run, lend = _Pool.run, _Pool.lend

@@ -1,4 +1,7 @@
-"""A compiled model, as plain data. A `Size` in it is a number or names one of its formulas."""
+"""A plan is a compiled model as plain data: its buffers, its kernels and the steps that run them.
+
+A `Size` in a plan is a number, or the name of a formula that each call works out.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ Shape = tuple[int, ...]
 HOST = "cpu:0"
 CONSTANT = frozenset(("weight", "literal", "derived"))
 OUT_OF_RANGE = "index {value} is out of range for an axis of size {size}"
-"""The fault of a Check on indices."""
+"""This is the message of a Check on indices."""
 
 
 def is_cpu(device: str) -> bool:
@@ -25,7 +28,7 @@ def is_cpu(device: str) -> bool:
 
 
 class Origin(NamedTuple):
-    """A node of the user's model."""
+    """An origin names a node of the user's model."""
 
     name: str
     operator: str
@@ -33,16 +36,18 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Fault:
-    """A reason to keep some nodes off a device, or with none named, all."""
+    """A fault keeps some nodes off a device, or all of them if it names none."""
 
     device: str
     cause: str
-    """absent, unsupported, budget, build, memory or run."""
+    """The cause is absent, unsupported, budget, build, memory or run."""
     why: str = field(compare=False)
-    """A sentence that names the device."""
+    """This sentence names the device, and says what went wrong."""
     nodes: tuple[str, ...] = ()
     held: tuple[str, ...] = field(default=(), compare=False)
-    """Those that were on the device at the time."""
+    """These nodes were on the device when it failed."""
+    threads: int = 0
+    """If a kernel's block was too large for the device, the device allows it this many threads."""
 
 
 class FaultError(DeviceError):
@@ -55,10 +60,10 @@ class FaultError(DeviceError):
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory that launches read and write.
+    """A buffer is memory that launches read and write. Its kind says whose it is.
 
-    input, output: the caller's array at position `source`, which any CPU device uses in place.
-    sizes: the call's table of sizes, which follows its outputs.
+    input, output: the caller's array at position `source`. Any CPU device uses the host's in place.
+    sizes: the call's table of sizes.
     weight: the model's original weight named `source`.
     literal: `Plan.literals[source]`.
     derived: computed from constants, once, by `Plan.setup`.
@@ -75,80 +80,94 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Launch:
-    """Runs `tasks` tasks of one function. It writes the first `writes` of its buffers."""
+    """A launch runs the tasks of one kernel, which writes the first `writes` of the buffers."""
 
     symbol: str
     buffers: Sequence[int]
     writes: int
     tasks: Size = 1
-    """On a GPU, blocks."""
+    """On a GPU the tasks are the blocks along x."""
     scratch: Size = 0
-    """Bytes for each thread."""
-    slot: int | None = None
-    """Where a call's number of tasks is, if it varies, in the table that is its last buffer."""
+    """Each thread of a CPU needs this many bytes of its own."""
 
 
 @dataclass(frozen=True)
-class DeviceKernel:
+class Kernel:
+    """A kernel is one function, as source or as machine code, and the way to call it."""
+
     name: str
-    arguments: Sequence[int]
-    """Positions among a launch's buffers."""
-    threads: int
-    source: str
-    binary: bytes = b""
-    """For CUDA, if there was a compiler, and for a remote CPU."""
-    blocks: int = 0
-    scratch: int = 0
-    """These two are a launch's. A remote CPU's last argument holds its threads' scratch."""
+    source: str = ""
+    binaries: Sequence[bytes] = ()
+    arguments: Sequence[Any] | None = None
+    """Each is a buffer's position in the launch, `[size, dtype]` for a number, or `[position,
+    dtype, shape]` for a tensor. A model's CPU kernels have None, and take all the buffers."""
+    block: Sequence[Size] = (1, 1, 1)
+    grid: Sequence[Size] = (1, 1)
+    """The launch has this many blocks along y and z."""
 
 
 class Work(NamedTuple):
-    """What a kernel's time is estimated from."""
+    """A kernel's time is estimated from its arithmetic, and from the bytes that it moves."""
 
-    products: Size = 0
-    """Multiplies and adds in convolutions and matrix products."""
+    contractions: Size = 0
+    """These are the multiplies and adds of convolutions and matmuls."""
     others: Size = 0
     moved: Size = 0
-    """Bytes read and written."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One fused kernel, or a copy to `device`."""
+    """A step is one fused kernel, a copy to `device`, or a marker of a loop or a branch."""
 
     device: str
-    reason: str
+    reason: str = ""
     origins: Sequence[Origin] = ()
     work: Work = Work()  # noqa: RUF009  (it is immutable)
     operations: Size = 0
     launches: Sequence[Launch] = ()
     copy: Sequence[int] = ()
-    """The buffers that a value passes through: between two GPUs, one is on the host."""
+    """The value passes through these buffers. Between two GPUs, one of them is on the host."""
+    marker: str = ""
+    """`plan.nesting` lists the markers, and the `operands` that each reads in host memory."""
+    operands: Sequence[int] = ()
     faults: Sequence[int] = ()
-    """Which of `Plan.faults` kept it off the devices that came first."""
+    """These of `Plan.faults` kept the step off the devices that came first."""
     workload: str = ""
-    """Names what it computes and the hardware, for a tuner."""
+    """This names the computation and the hardware, for the tuner."""
     knobs: Mapping[str, list[Any]] = field(default_factory=dict)
 
     @property
     def buffers(self) -> list[int]:
-        return [*self.copy, *(b for launch in self.launches for b in launch.buffers)]
+        return [*self.copy, *self.operands, *(b for x in self.launches for b in x.buffers)]
+
+    @property
+    def written(self) -> list[int]:
+        return [*self.copy[1:], *(b for x in self.launches for b in x.buffers[: x.writes])]
 
 
 @dataclass(frozen=True)
 class Result:
+    """A result is a tensor that a plan writes for its caller."""
+
+    name: str
     dtype: str
     shape: Sequence[Size]
+    device: str = HOST
+    """The result is computed on this device, and so can be left there with no copy."""
+    replaces: str = ""
+    """If the result is state, it becomes the input of this name in the next call."""
+    extends: bool = False
+    """If so, its memory must begin with that input's bytes, and the plan writes only the rest."""
 
 
 @dataclass(frozen=True)
 class Check:
-    """A hidden integer result that must lie in `low..high`, or else the inputs were invalid."""
+    """A check is a hidden integer result. Outside `low..high`, it shows that an input was bad."""
 
     low: Size
     high: Size
     fault: str
-    """`{value}` stands for the value, and `{size}` for one more than `high`."""
+    """In this message `{value}` stands for the value, and `{size}` for one more than `high`."""
     where: str
 
     def at(self, value: Callable[[Size], Size]) -> Check:
@@ -164,34 +183,35 @@ class Check:
 
 @dataclass(frozen=True)
 class Plan:
-    isa: str
-    targets: Mapping[str, hardware.Cpu | hardware.Gpu]
-    """What it took each GPU and remote device to be."""
-    placed_by: str
-    """Identifies the devices and pins that it was made for."""
-    for_stream: bool
-    remarks: Sequence[str]
-    """About the placement as a whole."""
-    faults: Sequence[Fault]
-    part: str
-    """The key of the part of the model that it is for; '' for the first."""
-    sizing: Sizing
-    continuation: Continuation | None
-    input_shapes: Sequence[tuple[Size, ...]]
-    results: Sequence[Result]
-    """The model's outputs, and then one for each check."""
-    checks: Sequence[Check]
     buffers: Sequence[Buffer]
-    setup: Sequence[Launch]
     steps: Sequence[Step]
-    objects: Mapping[str, bytes]
-    """The CPU's machine code, by symbol."""
-    kernels: Mapping[str, DeviceKernel]
-    literals: Sequence[bytes]
+    sizing: Sizing
     runner: bytes
+    """This is the machine code that walks the launches of a CPU."""
+    objects: Mapping[str, bytes] = field(default_factory=dict)
+    """This is the machine code of this machine's kernels, by symbol."""
+    kernels: Mapping[str, Kernel] = field(default_factory=dict)
+    inputs: Sequence[str] = ()
+    input_shapes: Sequence[tuple[Size, ...]] = ()
+    results: Sequence[Result] = ()
+    """The outputs come first, and then there is one result for each check."""
+    checks: Sequence[Check] = ()
+    setup: Sequence[Launch] = ()
+    literals: Sequence[bytes] = ()
+    subgraph: str = ""
+    """This is the key of the subgraph that the plan is for, or '' for the model's first plan."""
+    continuation: Continuation | None = None
+    isa: str = ""
+    targets: Mapping[str, hardware.Cpu | hardware.Gpu] = field(default_factory=dict)
+    """The compiler took each GPU and remote device to be as described here."""
+    placed_by: str = ""
+    """This identifies the devices and pins that the plan was made for."""
+    for_stream: bool = False
+    remarks: Sequence[str] = ()
+    faults: Sequence[Fault] = ()
 
     def at(self, value: Callable[[Size], Size]) -> Plan:
-        """With `value` applied to each size."""
+        """Return the plan with `value` applied to each of its sizes."""
 
         def launch(x: Launch) -> Launch:
             return replace(x, tasks=value(x.tasks), scratch=value(x.scratch))
@@ -203,7 +223,7 @@ class Plan:
         return replace(
             self,
             input_shapes=[tuple(map(value, shape)) for shape in self.input_shapes],
-            results=[Result(x.dtype, list(map(value, x.shape))) for x in self.results],
+            results=[replace(x, shape=list(map(value, x.shape))) for x in self.results],
             checks=[check.at(value) for check in self.checks],
             buffers=[replace(x, size=value(x.size)) for x in self.buffers],
             steps=list(map(step, self.steps)),
@@ -214,7 +234,9 @@ class Plan:
         del content["literals"], content["runner"]
         content["objects"] = list(self.objects)
         content["targets"] = {name: hardware.encode(x) for name, x in self.targets.items()}
-        binaries = [kernel.pop("binary") for kernel in content["kernels"].values()]
+        binaries = [x for kernel in self.kernels.values() for x in kernel.binaries]
+        for kernel in content["kernels"].values():
+            kernel["binaries"] = len(kernel["binaries"])
         return content, [self.runner, *self.objects.values(), *binaries, *self.literals]
 
     @staticmethod
@@ -243,7 +265,8 @@ class Plan:
             "runner": next(rest),
             "objects": {symbol: next(rest) for symbol in content["objects"]},
             "kernels": {
-                k: DeviceKernel(**x, binary=next(rest)) for k, x in content["kernels"].items()
+                symbol: Kernel(**x | {"binaries": [next(rest) for _ in range(x["binaries"])]})
+                for symbol, x in content["kernels"].items()
             },
             "literals": list(rest),
         }

@@ -1,4 +1,4 @@
-"""What a model takes, and the checks that a call's arguments fit it."""
+"""Describes what a model takes and gives, and checks that a call's arguments fit."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import difflib
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tvmsched.errors import InputError, reason
-from tvmsched.runtime.plan import Shape
+from tvmsched.errors import InputError
+from tvmsched.runtime.plan import Plan, Shape
+from tvmsched.runtime.plan.continuation import Subgraph
+from tvmsched.runtime.plan.sizing import Values
 
 Dimension = int | str | None
 
 
 @dataclass(frozen=True)
 class Input:
-    """One input of a model. A free size is its name or None; a shape of None is any shape."""
+    """This describes an input or an output. A symbolic dimension is its name, or None.
+
+    A shape of None is any shape.
+    """
 
     name: str
     dtype: str
@@ -33,10 +38,73 @@ class Input:
         return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in sizes)}]"
 
 
-def unknown_name(name: object, known: Sequence[str]) -> InputError:
+class State(NamedTuple):
+    """A model's `output` becomes its `input` in the next call of a session."""
+
+    input: str
+    output: str
+    axis: int | None = None
+    """The state grows along this axis, and starts empty along it."""
+    appends: bool = False
+    """If the model concatenates along that axis, the state is stored with the axis first."""
+
+    def order(self, rank: int) -> list[int]:
+        """Return the state's axes in the order that they are stored in."""
+        return sorted(range(rank), key=lambda axis: not (self.appends and axis == self.axis))
+
+
+class CallSignature(NamedTuple):
+    """This is all that the compiler may know of a call, or of a later subgraph's part in one."""
+
+    shapes: tuple[Shape, ...]
+    for_stream: bool = False
+    subgraph: Subgraph | None = None
+    elements: tuple[int, ...] = ()
+    """These values decide shapes. Those of a model's first plan, if any, are its last input."""
+
+    @property
+    def numbers(self) -> list[int]:
+        return [
+            *map(len, self.shapes),
+            *(x for shape in self.shapes for x in shape),
+            *self.elements,
+        ]
+
+    def served_by(self, plan: Plan) -> Values | None:
+        is_for_it = plan.subgraph == (self.subgraph.key if self.subgraph else "")
+        return plan.sizing.match(self.numbers) if is_for_it else None
+
+
+def as_stored(inputs: Sequence[Input], states: Sequence[State]) -> list[Input]:
+    """Return the inputs with the axes of each state in the order that it is stored in."""
+    named = {state.input: state for state in states}
+    return [
+        replace(x, shape=tuple(x.shape[i] for i in named[x.name].order(len(x.shape))))
+        if x.name in named and x.shape
+        else x
+        for x in inputs
+    ]
+
+
+def check_state(before: Input, after: Input) -> None:
+    """Refuse an output that can't become an input, as far as their types are known."""
+    pairs = zip(before.shape or (), after.shape or (), strict=False)
+    is_known = before.shape is not None and after.shape is not None
+    if (
+        after.dtype not in ("", before.dtype)
+        or (is_known and len(before.shape or ()) != len(after.shape or ()))
+        or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    ):
+        raise InputError(
+            f"the output {after.name!r} is {after}, so it can't be the state of the input "
+            f"{before.name!r}, which is {before}: pair them otherwise in state="
+        )
+
+
+def unknown_name(name: object, known: Sequence[str], what: str = "input") -> InputError:
     near = difflib.get_close_matches(str(name), known, 1)
     hint = f"did you mean {near[0]!r}? " if near else ""
-    return InputError(f"the model has no input {name!r}: {hint}its inputs are {_listed(known)}")
+    return InputError(f"the model has no {what} {name!r}: {hint}its {what}s are {_listed(known)}")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -89,7 +157,7 @@ def _with_sizes(
 def likely_shapes(
     inputs: Sequence[Input], given: Mapping[str, Shape] | None = None
 ) -> Iterator[tuple[Shape, ...]]:
-    """Shapes to try on a model with free sizes: a batch of 1 of a sentence, an image, then less."""
+    """Yield shapes to try on a dynamic model: a batch of 1 of a sentence, an image, then less."""
     given = given or {}
     if any(spec.shape is None and spec.name not in given for spec in inputs):
         return
@@ -127,10 +195,10 @@ def check_shapes(inputs: Sequence[Input], shapes: Sequence[Shape]) -> None:
                 )
 
 
-def bind(
+def in_order(
     inputs: Sequence[Input], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[np.ndarray]:
-    """A call's arguments in the model's order, as arrays that kernels can read."""
+) -> Sequence[Any]:
+    """Return a call's arguments in the model's order."""
     if kwargs or len(args) != len(inputs):
         names = [spec.name for spec in inputs]
         if len(args) > len(names):
@@ -143,27 +211,4 @@ def bind(
         if missing := [name for name in names[len(args) :] if name not in kwargs]:
             raise InputError(f"missing input {_listed(missing)}: the model takes {_listed(names)}")
         args = [*args, *(kwargs[name] for name in names[len(args) :])]
-    return list(map(_as_array, inputs, args))
-
-
-def _as_array(spec: Input, value: Any) -> np.ndarray:
-    if isinstance(value, Mapping):
-        raise InputError(f"input {spec.name!r} is a dict: pass inputs by name, as model(**inputs)")
-    try:
-        array = np.asarray(value)
-        # Python's numbers have no width of their own.
-        if type(value) in (list, tuple, int, float) and array.dtype.kind in "if":
-            is_exact = array.dtype.kind == "i" and np.dtype(spec.dtype).kind in "iu"
-            if is_exact or np.dtype(spec.dtype).kind == "f":
-                array = np.asarray(value, spec.dtype)
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise InputError(f"input {spec.name!r} is not a {spec} array: {reason(error)}") from None
-    if array.dtype != spec.dtype and array.dtype.name != spec.dtype:
-        raise InputError(
-            f"input {spec.name!r} is {array.dtype.name}, but the model takes {spec.dtype}: "
-            f"convert it with .astype({spec.dtype!r})"
-        )
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, spec.dtype, order="C")
+    return args

@@ -1,4 +1,4 @@
-"""Sizes that only a call decides, as JSON: a number, a variable's name, or `[operation, a, b]`."""
+"""A size that only a call decides is JSON: a number, a variable's name, or `[operation, a, b]`."""
 
 from __future__ import annotations
 

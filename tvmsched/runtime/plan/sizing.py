@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from tvmsched.runtime.plan.sizes import Size, evaluate
 
 ENTROPY, DRAW = "entropy", "draw"
-"""Stand among the sizes, for random operators: a random number, and a count of their runs."""
+"""Random operators find these among the sizes: a random number, and a count of their runs."""
 
 
 class Values(dict[str, int]):
-    """Each is worked out when it is first needed."""
+    """These are the sizes of one call. Each is worked out when it is first needed."""
 
     def __init__(self, formulas: Mapping[str, Size], given: Mapping[str, int]) -> None:
         super().__init__(given)
@@ -30,12 +30,12 @@ class Values(dict[str, int]):
 @dataclass(frozen=True)
 class Sizing:
     pattern: Sequence[int | str]
-    """For each number that describes a call: itself, or the name of a positive one, or `-name`."""
+    """Each number of a call is here as itself, as the name of a positive one, or as `-name`."""
     formulas: Mapping[str, Size] = field(default_factory=dict)
     guards: Sequence[tuple[str, Size]] = ()
-    """`ge`, `eq` or `ne`, and what must be so to zero."""
+    """Each guard is `ge`, `eq` or `ne`, and a size that must compare so with zero."""
     table: Sequence[str] = ()
-    """What kernels read."""
+    """Kernels read these sizes from a table."""
 
     def match(self, numbers: Sequence[int]) -> Values | None:
         values = Values(self.formulas, {ENTROPY: 1, DRAW: 1})

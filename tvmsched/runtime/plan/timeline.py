@@ -9,36 +9,34 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tvmsched.runtime.plan import Plan, is_cpu
+from tvmsched.runtime.plan import HOST, Plan, is_cpu, nesting
 
 Processors = Callable[[str], str]
-"""For each device, a name that it shares with those that compete with it for cores."""
+"""This gives each device a name that it shares with the devices that compete for its cores."""
 
 
 @dataclass(eq=False)
 class Run:
-    """Kernels that one device takes together, or one leg of a copy."""
+    """A run is some steps that one device takes together, one leg of a copy, or one marker."""
 
     device: str
     worker: str
     steps: list[int]
     leg: tuple[int, int] | None = None
+    marker: str = ""
+    """A marker stands alone if its loop or branch is not wholly on one CPU."""
     after: list[Run] = field(default_factory=list)
     is_awaited: bool = False
 
 
 def runs(plan: Plan, processors: Processors, *, stepwise: bool = False) -> list[Run]:
-    """In an order that one thread could take them all in."""
-    single, writers = _just_in_time(plan, _one_by_one(plan, processors)), dict[int, Run]()
-    for run in single:
-        step = plan.steps[run.steps[0]]
-        for source in dict.fromkeys(writers[b] for b in run.leg or step.buffers if b in writers):
-            is_download = source.leg and not is_cpu(source.device) and source.device != run.device
-            if is_download or source.worker != run.worker:
-                run.after.append(source)
-                source.is_awaited = True
-        written = (b for launch in step.launches for b in launch.buffers[: launch.writes])
-        writers |= dict.fromkeys(run.leg[1:] if run.leg else written, run)
+    """Return the runs in an order that one thread could take them all in."""
+    single = _one_by_one(plan, processors)
+    if any(step.marker for step in plan.steps):
+        _in_one_thread(plan, single, stepwise=stepwise)
+    else:
+        single = _just_in_time(plan, single)
+        _link(plan, single)
     if stepwise:
         return single
 
@@ -47,8 +45,13 @@ def runs(plan: Plan, processors: Processors, *, stepwise: bool = False) -> list[
     holder: dict[Run, Run] = {}
     for run in single:
         last = latest.get(run.worker)
-        is_plain = not (run.leg or run.after)
-        if last and is_plain and last.device == run.device and not (last.leg or last.is_awaited):
+        is_open = last and not (last.leg or last.marker or last.is_awaited)
+        if (
+            last
+            and is_open
+            and last.device == run.device
+            and not (run.leg or run.marker or run.after)
+        ):
             last.steps += run.steps
             last.is_awaited = run.is_awaited
         else:
@@ -71,13 +74,38 @@ def _one_by_one(plan: Plan, processors: Processors) -> list[Run]:
         for leg in legs or [None]:
             ends = (plan.buffers[b].device for b in leg or ())
             device = next((x for x in ends if not is_cpu(x)), step.device)
-            name = worker(device) if worker(device) in busy or not busy else busy[0]
+            name = worker(device) if worker(device) in busy else [*busy, HOST][0]
             found.append(Run(device, name, [number], leg))
     return found
 
 
+def _in_one_thread(plan: Plan, single: Sequence[Run], *, stepwise: bool) -> None:
+    """Give the caller every run of a plan that jumps, and mark the jumps that it must take."""
+    own: set[int] = set()
+    for region in nesting.regions(plan.steps):
+        first, *rest = (plan.steps[number] for number in nesting.span(region))
+        if stepwise or any(step.copy or step.device != first.device for step in rest):
+            own.update(region.values())
+    for run in single:
+        run.worker = HOST
+        run.marker = plan.steps[run.steps[0]].marker if run.steps[0] in own else ""
+
+
+def _link(plan: Plan, single: Sequence[Run]) -> None:
+    """Have each run wait for the downloads, and the other threads' runs, that it reads from."""
+    writers: dict[int, Run] = {}
+    for run in single:
+        step = plan.steps[run.steps[0]]
+        for source in dict.fromkeys(writers[b] for b in run.leg or step.buffers if b in writers):
+            is_download = source.leg and not is_cpu(source.device) and source.device != run.device
+            if is_download or source.worker != run.worker:
+                run.after.append(source)
+                source.is_awaited = True
+        writers |= dict.fromkeys(run.leg[1:] if run.leg else step.written, run)
+
+
 def _just_in_time(plan: Plan, ordered: list[Run]) -> list[Run]:
-    """A device takes a copy in just before it reads it. Any sooner, other work would wait too."""
+    """Move each copy to just before its reader. Any sooner, other work would wait for it too."""
 
     def reads(run: Run) -> Sequence[int]:
         return run.leg[:1] if run.leg else plan.steps[run.steps[0]].buffers
@@ -100,15 +128,25 @@ def _just_in_time(plan: Plan, ordered: list[Run]) -> list[Run]:
 
 
 def uses(plan: Plan, processors: Processors) -> list[Sequence[int]]:
-    """The buffers that each launch or copy needs, in order.
+    """Return the buffers that each launch, copy or marker needs, in order.
 
     Host memory that a GPU or another thread touches, in its own time, is kept for the whole call.
+    A buffer that is used both inside and outside a loop or a branch is kept throughout it.
     """
+    first = {b: i for i, step in reversed(list(enumerate(plan.steps))) for b in step.buffers}
+    last = {b: i for i, step in enumerate(plan.steps) for b in step.buffers}
+    kept: dict[int, list[int]] = {}
+    for inside in map(nesting.span, nesting.regions(plan.steps)):
+        used = (b for number in inside for b in plan.steps[number].buffers)
+        crossing = [b for b in used if first[b] <= inside[0] or last[b] > inside[-1]]
+        kept[inside[0]] = kept[inside[-1]] = crossing
     moments: list[Sequence[int]] = []
     shared: list[int] = []
     for run in runs(plan, processors, stepwise=True):
-        launches = plan.steps[run.steps[0]].launches
-        moments += [run.leg] if run.leg else [launch.buffers for launch in launches]
+        step = plan.steps[run.steps[0]]
+        moments += [x.buffers for x in step.launches] or [
+            run.leg or kept.get(run.steps[0], step.operands)
+        ]
         if run.leg and not is_cpu(run.device):
             shared += [b for b in run.leg if is_cpu(plan.buffers[b].device)]
         elif run.leg and run.after:

@@ -5,33 +5,85 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <functional>
+#include <map>
+#include <mutex>
+#include <string>
 #include <vector>
 
 #undef cuGraphAddKernelNode
+#undef cuGraphExecKernelNodeSetParams
 
-using Work = std::vector<std::function<void()>>;
-struct CUstream_st { Work waiting; };
-struct CUgraph_st { Work nodes; };
-struct CUgraphExec_st { Work nodes; };
-struct CUfunc_st { size_t count; void (*run)(void**, unsigned, unsigned); };
+using Work = std::function<void()>;
+struct CUstream_st { std::deque<Work> waiting; size_t done = 0; };
+struct CUevent_st { CUstream stream = nullptr; size_t position = 0; };
+struct CUgraph_st { std::vector<Work> nodes; };
+struct CUgraphExec_st { std::vector<Work> nodes; };
+struct CUfunc_st { size_t count; void (*run)(unsigned long long*, const unsigned*); size_t sizes[]; };
 
+static std::recursive_mutex lock;
 static thread_local int contexts = 0;
-#define IN_CONTEXT if (!contexts) return CUDA_ERROR_INVALID_CONTEXT
+static std::map<CUdeviceptr, size_t> allocated, pinned;
+static size_t in_use = 0;
+static CUstream_st legacy;
+
+#define IN_CONTEXT std::lock_guard<std::recursive_mutex> held(lock); \
+  if (!contexts) return CUDA_ERROR_INVALID_CONTEXT
 #define OK return CUDA_SUCCESS
 
+static long setting(const char* name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
+static size_t capacity() { return setting("SIMULATED_MEMORY", 8l << 30); }
+static CUstream resolved(CUstream stream) { return size_t(stream) <= 2 ? &legacy : stream; }
+
+static bool holds(std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr start, size_t size) {
+  auto after = blocks.upper_bound(start);
+  return after != blocks.begin() && start + size <= std::prev(after)->first + std::prev(after)->second;
+}
+
+static CUresult run_until(CUstream stream, size_t position) {
+  bool fails = getenv("SIMULATE_FAILURE");
+  for (; stream->done < position; ++stream->done) {
+    Work work = stream->waiting.front();
+    stream->waiting.pop_front();
+    if (!fails) work();
+  }
+  return fails ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
+}
+static size_t end_of(CUstream stream) { return stream->done + stream->waiting.size(); }
+
+static CUresult node_of(const CUDA_KERNEL_NODE_PARAMS_v1& p, Work* node) {
+  std::vector<unsigned> extents{p.gridDimX, p.gridDimY, p.gridDimZ, p.blockDimX, p.blockDimY, p.blockDimZ};
+  for (unsigned extent : extents) if (!extent) return CUDA_ERROR_INVALID_VALUE;
+  if (p.extra || p.blockDimX * p.blockDimY * p.blockDimZ > 1024) return CUDA_ERROR_INVALID_VALUE;
+  std::vector<unsigned long long> arguments(p.func->count);
+  for (size_t i = 0; i < p.func->count; ++i) memcpy(&arguments[i], p.kernelParams[i], p.func->sizes[i]);
+  *node = [=]() mutable { p.func->run(arguments.data(), extents.data()); };
+  OK;
+}
+
 extern "C" {
+// Tests read these: the bytes sent to and from the host, the copies that blocked, and the graphs made.
+size_t simulated_bytes = 0, simulated_blocking = 0, simulated_graphs = 0;
+
 CUresult cuInit(unsigned) { OK; }
-CUresult cuGetErrorString(CUresult, const char** text) { *text = "simulated failure"; OK; }
+CUresult cuDriverGetVersion(int* version) { *version = setting("SIMULATED_DRIVER", 13000); OK; }
+CUresult cuGetErrorString(CUresult status, const char** text) {
+  *text = status == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "simulated failure";
+  OK;
+}
 CUresult cuDeviceGetCount(int* count) { *count = 2; OK; }
 CUresult cuDeviceGet(CUdevice* device, int index) { *device = index; OK; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { strncpy(name, "Simulated", size); OK; }
-CUresult cuDeviceTotalMem(size_t* size, CUdevice) { *size = size_t(8) << 30; OK; }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+CUresult cuDeviceTotalMem(size_t* size, CUdevice) { *size = capacity(); OK; }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { *free = (*total = capacity()) - in_use; OK; }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
   switch (which) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; OK;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 8; OK;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 6; OK;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = setting("SIMULATED_ARCH", 86) / 10; OK;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = setting("SIMULATED_ARCH", 86) % 10; OK;
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: *value = 0; OK;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: *value = 7 + device; OK;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -42,33 +94,63 @@ CUresult cuCtxPopCurrent(CUcontext*) { --contexts; OK; }
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   IN_CONTEXT;
   if (!size) return CUDA_ERROR_INVALID_VALUE;
-  *address = CUdeviceptr(memset(malloc(size), 0xff, size));
+  if (size > capacity() || in_use + size > capacity()) return CUDA_ERROR_OUT_OF_MEMORY;
+  void* start = aligned_alloc(256, (size + 255) / 256 * 256);
+  *address = CUdeviceptr(size < 1 << 26 ? memset(start, 0xff, size) : start);
+  in_use += allocated[*address] = size;
   OK;
 }
-CUresult cuMemFree(CUdeviceptr address) { IN_CONTEXT; free((void*)address); OK; }
+CUresult cuMemFree(CUdeviceptr address) {
+  IN_CONTEXT;
+  size_t size = allocated.at(address);
+  in_use -= size, allocated.erase(address);
+  free(size < 1 << 26 ? memset((void*)address, 0xff, size) : (void*)address);
+  OK;
+}
+CUresult cuMemHostAlloc(void** address, size_t size, unsigned) {
+  IN_CONTEXT;
+  pinned[CUdeviceptr(*address = malloc(size))] = size;
+  OK;
+}
+CUresult cuMemFreeHost(void* address) { IN_CONTEXT; pinned.erase(CUdeviceptr(address)); free(address); OK; }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   IN_CONTEXT;
   *stream = new CUstream_st;
   return flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuStreamDestroy(CUstream stream) { delete stream; OK; }
-CUresult cuStreamSynchronize(CUstream stream) {
+CUresult cuStreamSynchronize(CUstream stream) { IN_CONTEXT; return run_until(resolved(stream), end_of(resolved(stream))); }
+CUresult cuEventCreate(CUevent* event, unsigned) { IN_CONTEXT; *event = new CUevent_st; OK; }
+CUresult cuEventDestroy(CUevent event) { IN_CONTEXT; delete event; OK; }
+CUresult cuEventRecord(CUevent event, CUstream stream) { IN_CONTEXT; *event = {resolved(stream), end_of(resolved(stream))}; OK; }
+CUresult cuEventSynchronize(CUevent event) { IN_CONTEXT; return run_until(event->stream, event->position); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   IN_CONTEXT;
-  Work work;
-  work.swap(stream->waiting);
-  if (getenv("SIMULATE_FAILURE")) return CUDA_ERROR_LAUNCH_FAILED;
-  for (auto& each : work) each();
+  resolved(stream)->waiting.push_back([mark = *event] { run_until(mark.stream, mark.position); });
   OK;
+}
+
+// As with a real driver, a copy is asynchronous only if the host's memory is pinned.
+static CUresult transfer(void* to, const void* from, size_t size, CUstream stream, bool is_upload) {
+  if (!holds(allocated, CUdeviceptr(is_upload ? to : from), size)) return CUDA_ERROR_INVALID_VALUE;
+  (stream = resolved(stream))->waiting.push_back([=] { memcpy(to, from, size); });
+  simulated_bytes += size;
+  if (holds(pinned, CUdeviceptr(is_upload ? from : to), size)) OK;
+  ++simulated_blocking;
+  return run_until(stream, end_of(stream));
 }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
   IN_CONTEXT;
-  stream->waiting.push_back([=] { memcpy((void*)to, from, size); });
-  OK;
+  return transfer((void*)to, from, size, stream, true);
 }
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) {
   IN_CONTEXT;
-  stream->waiting.push_back([=] { memcpy(to, (void*)from, size); });
+  return transfer(to, (void*)from, size, stream, false);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  IN_CONTEXT;
+  if (!holds(allocated, to, size) || !holds(allocated, from, size)) return CUDA_ERROR_INVALID_VALUE;
+  resolved(stream)->waiting.push_back([=] { memcpy((void*)to, (void*)from, size); });
   OK;
 }
 
@@ -80,8 +162,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 CUresult cuModuleUnload(CUmodule module) { dlclose(module); OK; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  *function = CUfunction(dlsym(module, "simulated"));
-  return dlsym(module, name) ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+  *function = CUfunction(dlsym(module, ("simulated_" + std::string(name)).c_str()));
+  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) { *graph = new CUgraph_st; OK; }
@@ -89,20 +171,21 @@ CUresult cuGraphDestroy(CUgraph graph) { delete graph; OK; }
 CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after,
                               size_t count, const CUDA_KERNEL_NODE_PARAMS_v1* given) {
   IN_CONTEXT;
-  auto p = *given;
   size_t before = graph->nodes.size();
-  bool is_chained = before ? count == 1 && size_t(*after) == before : count == 0;
-  if (!is_chained || p.gridDimY * p.gridDimZ * p.blockDimY * p.blockDimZ != 1 || p.extra)
-    return CUDA_ERROR_INVALID_VALUE;
-  std::vector<void*> arguments;
-  for (size_t i = 0; i < p.func->count; ++i) arguments.push_back(*(void**)p.kernelParams[i]);
-  graph->nodes.push_back([=]() mutable { p.func->run(arguments.data(), p.gridDimX, p.blockDimX); });
+  if (!(before ? count == 1 && size_t(*after) == before : count == 0)) return CUDA_ERROR_INVALID_VALUE;
   *node = CUgraphNode(before + 1);
-  OK;
+  return node_of(*given, &graph->nodes.emplace_back());
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph, unsigned long long) {
+  IN_CONTEXT;
   *ready = new CUgraphExec_st{graph->nodes};
+  ++simulated_graphs;
   OK;
+}
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec ready, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS_v1* given) {
+  IN_CONTEXT;
+  return node_of(*given, &ready->nodes.at(size_t(node) - 1));
 }
 CUresult cuGraphExecDestroy(CUgraphExec ready) { delete ready; OK; }
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {

@@ -1,0 +1,107 @@
+"""Calls NVIDIA's driver through ctypes, in each GPU's primary context, which PyTorch uses too.
+
+TVM's CUDA runtime is not used: it needs libcudart, which nothing installs, it can't be loaded
+without TVM's compiler, and it launches kernels one by one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+from tvmsched.errors import DeviceError
+
+# CUdevice_attribute and CUstream_flags
+_MULTIPROCESSORS, _PCI_BUS, _PCI_DOMAIN, _MAJOR, _MINOR = 16, 33, 50, 75, 76
+_NON_BLOCKING = 1
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceError("there is no NVIDIA driver") from None
+
+
+def call(name: str, *args: Any) -> None:
+    if not hasattr(library(), name):
+        raise DeviceError(f"the NVIDIA driver lacks {name}: it must be for CUDA 11.4 or later")
+    if status := getattr(library(), name)(*args):
+        text = c_char_p()
+        library().cuGetErrorString(status, byref(text))
+        raise DeviceError(f"{(text.value or b'error %d' % status).decode()} ({name})")
+
+
+def get(kind: Any, name: str, *args: Any) -> Any:
+    """Call a function whose first argument receives its result."""
+    call(name, byref(result := kind()), *args)
+    return result
+
+
+class Card:
+    """A card is one GPU as the driver describes it, with the stream that all our work goes to."""
+
+    def __init__(self, index: int) -> None:
+        call("cuInit", 0)
+        if index >= get(c_int, "cuDeviceGetCount").value:
+            raise DeviceError("the NVIDIA driver has no such GPU")
+        self._handle = get(c_int, "cuDeviceGet", index)
+        call("cuDeviceGetName", name := ctypes.create_string_buffer(256), 256, self._handle)
+        self.units, major, minor, domain, bus = (
+            get(c_int, "cuDeviceGetAttribute", attribute, self._handle).value
+            for attribute in (_MULTIPROCESSORS, _MAJOR, _MINOR, _PCI_DOMAIN, _PCI_BUS)
+        )
+        self.memory = get(c_size_t, "cuDeviceTotalMem_v2", self._handle).value
+        self.driver_version = get(c_int, "cuDriverGetVersion").value
+        self.name, self.arch = name.value.decode(errors="replace"), f"sm_{major}{minor}"
+        self.index, self.process, self.slot = index, os.getpid(), f"PCI {domain}:{bus}"
+
+    @functools.cached_property
+    def _context(self) -> c_void_p:
+        return get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
+
+    @functools.cached_property
+    def stream(self) -> c_void_p:
+        with self.using("start"):
+            return get(c_void_p, "cuStreamCreate", _NON_BLOCKING)
+
+    @contextlib.contextmanager
+    def using(self, what: str) -> Iterator[None]:
+        try:
+            card(self.index)
+            call("cuCtxPushCurrent_v2", self._context)
+            try:
+                yield
+            finally:
+                library().cuCtxPopCurrent_v2(byref(c_void_p()))
+        except DeviceError as error:
+            raise DeviceError(f"cuda:{self.index} cannot {what}: {error}") from None
+
+    def _release(self, function: str, handle: Any) -> None:
+        with contextlib.suppress(DeviceError), self.using("let go"):
+            library().cuStreamSynchronize(self.stream)  # work that is queued may still use it
+            call(function, handle)
+
+
+class Owned:
+    """This holds a handle of the driver's, and releases it when it is dropped."""
+
+    def __init__(self, owner: Card, handle: Any, release: str) -> None:
+        self.handle = handle
+        weakref.finalize(self, owner._release, release, handle).atexit = False
+
+
+_card = functools.cache(Card)
+
+
+def card(index: int) -> Card:
+    if _card(index).process != os.getpid():
+        raise DeviceError("CUDA was in use before this process forked: use spawn instead")
+    return _card(index)
