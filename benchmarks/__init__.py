@@ -1,4 +1,4 @@
-"""Speed and memory, measured against peers. Run them from the root of the checkout."""
+"""These benchmarks measure speed and memory against peers. Run them from the checkout's root."""
 
 import os
 

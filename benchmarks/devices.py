@@ -1,4 +1,4 @@
-"""What splitting a model between two CPU devices costs, and OpenCL beside stock dlight schedules.
+"""Measure what a split between CPU devices costs, and OpenCL beside stock dlight schedules.
 
 python -m benchmarks.devices [MODEL ...]
 """

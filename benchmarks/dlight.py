@@ -1,4 +1,4 @@
-"""The peer on OpenCL: stock TVM's importer, fusion and dlight schedules, launched by pyopencl."""
+"""The peer on OpenCL is stock TVM's importer, fusion and dlight schedules, run by pyopencl."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _allocate(queue: Any, shape: Sequence[Any], dtype: Any) -> Any:
 
 
 def _launcher(queue: Any, function: tirx.PrimFunc) -> Callable[[Sequence[Any]], list[Any]]:
-    """From a function's buffers to its launches."""
+    """Return a function that takes a kernel's buffers and gives its launches."""
     module = tvm.IRModule({"f": function.with_attr("global_symbol", "f")})
     source = tvm.compile(module, _TARGET).mod.imports[0].inspect_source()
     program = cl.Program(queue.context, source).build(["-w"])
@@ -87,7 +87,7 @@ def _launcher(queue: Any, function: tirx.PrimFunc) -> Callable[[Sequence[Any]], 
 
 
 def compile_model(path: Path, feed: Feed) -> Callable[[], np.ndarray]:
-    """What runs the model on `feed` and returns its first output."""
+    """Return a function that runs the model on `feed` and gives its first output."""
     module, queue = _scheduled(path, feed), cl.CommandQueue(cl.Context([opencl.OpenCL()._hardware]))
     main, launches = module["main"], []
     launchers: dict[Any, Any] = {}

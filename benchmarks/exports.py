@@ -1,4 +1,4 @@
-"""Real models with free sizes, downloaded or exported once by either of PyTorch's exporters."""
+"""Download real models with symbolic sizes, or export them once with PyTorch's two exporters."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def export(
     path: Path,
     dynamo: bool,
 ) -> None:
-    """`inputs` has an example of each, and the names of its free axes."""
+    """Export a model. `inputs` has an example of each, and the names of its symbolic axes."""
     import torch
 
     class Wrapper(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Stock MetaSchedule under a budget of time.
+"""Run stock MetaSchedule under a budget of time.
 
 Its builder and runner are replaced, since the default ones spend 20 s on each batch starting
 their processes.
@@ -36,7 +36,7 @@ _ONE_CORE_EACH = -2  # TVM's kSpecifyOneCorePerThread
 
 @functools.cache
 def _prepare_thread_pool() -> None:
-    """Left alone, TVM would use half the cores, pin the caller, and spin through others' turns."""
+    """Keep TVM from using half the cores, pinning the caller, and spinning in others' turns."""
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "5000")
     allowed = os.sched_getaffinity(0)
     cores = [str(core) for core in sorted(allowed)[: cpu.usable_cores()]]
@@ -45,7 +45,7 @@ def _prepare_thread_pool() -> None:
 
 
 def _compiled(module: Any, target: Any) -> bytes:
-    """In a child, since LLVM may never finish a candidate."""
+    """Compile a candidate in a child process, since LLVM may never finish it."""
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         if not (child := os.fork()):
             try:
@@ -59,7 +59,7 @@ def _compiled(module: Any, target: Any) -> bytes:
 def tuned(
     tensors: Sequence[te.Tensor], arrays: Sequence[np.ndarray], seconds: float
 ) -> Callable[[], object] | None:
-    """A call of the fastest candidate, if any ran."""
+    """Return a call of the fastest candidate, if any ran."""
     importlib.import_module("tvm.s_tir.tensor_intrin")  # slow, and no part of the budget
     level = hardware.host_cpu().isa.llvm_cpu
     target = tvm.target.Target({"kind": "llvm", "mcpu": level, "num-cores": cpu.usable_cores()})

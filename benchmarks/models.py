@@ -1,4 +1,4 @@
-"""The benchmark's models: downloaded or exported once, then kept in a folder."""
+"""The benchmark's models are downloaded or exported once, and then kept in a folder."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FOLDER = platformdirs.user_cache_path("tvmsched-benchmarks")
 
 @dataclass(frozen=True)
 class Benchmark:
-    """How to get one model, and what to feed it. Its batch size is free."""
+    """A benchmark says how to get one model, and what to feed it. Its batch size is symbolic."""
 
     write: Callable[[Path], None]
     feed_of: Callable[[int], Feed]
@@ -44,7 +44,7 @@ def tokens(batch: int = 1, length: int = 128) -> Feed:
 
 
 def _seeded(build: Callable[[], Any], side: int) -> Any:
-    """Random weights, with batch norm's statistics fitted so that activations keep their scale."""
+    """Draw random weights, and fit batch norm's statistics so that activations keep their scale."""
     import torch
 
     torch.manual_seed(0)
@@ -115,7 +115,7 @@ OTHERS = {
     "efficientnet": _torchvision("efficientnet_b2", 261),
     "shufflenet": _torchvision("shufflenet_v2_x1_0", 231),
 }
-"""With odd sizes and numbers of channels."""
+"""These models have odd sizes and numbers of channels."""
 MODELS = HEADLINE | OTHERS
 
 
@@ -126,7 +126,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, Path]:
-    """The files of the models asked for, all made before anything is timed."""
+    """Return the files of the models asked for, all made before anything is timed."""
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"no model {min(unknown)!r}: choose from {', '.join(MODELS)}")
     try:

@@ -1,4 +1,4 @@
-"""Operators in index notation, untuned, against PyTorch.
+"""Time operators in index notation, untuned, against PyTorch.
 
 python -m benchmarks.notation
 """

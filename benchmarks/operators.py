@@ -1,4 +1,4 @@
-"""Compares the library's GEMM with NumPy's, and its SpMM with SciPy's, on the CPU.
+"""Compare the library's GEMM with NumPy's, and its SpMM with SciPy's, on the CPU.
 
 python -m benchmarks.operators
 """
@@ -21,7 +21,7 @@ from topi_ext import sparse
 from tvmsched import te
 
 CallSignature = tuple[str, list[Any], list[ts.Array], Callable[[], np.ndarray]]
-"""A label, the function's tensors, the values of its inputs, and the peer."""
+"""A case has a label, the function's tensors, the values of its inputs, and the peer."""
 
 _GEMMS = (
     *((n, n, n) for n in (128, 256, 512, 1024, 2048)),

@@ -1,4 +1,4 @@
-"""ONNX Runtime, OpenVINO, and the most that this CPU can multiply and add."""
+"""The peers are ONNX Runtime, OpenVINO, and the most that this CPU can multiply and add."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def onnx_runtime(path: Path, feed: Feed, threads: int) -> Call:
 
 
 def open_vino(path: Path, feed: Feed, threads: int) -> Call:
-    """With its shapes fixed, as ours are, and in float32."""
+    """Compile a model with OpenVINO, in float32 and with its shapes fixed, as ours are."""
     import openvino
 
     core = openvino.Core()
@@ -52,7 +52,7 @@ def open_vino(path: Path, feed: Feed, threads: int) -> Call:
 
 
 def peak_gflops(threads: int) -> float:
-    """The best of many runs of a loop of float32 multiply-adds that touches no memory."""
+    """Time a loop of float32 multiply-adds that touches no memory, and return its best rate."""
     cpu, steps, tasks = hardware.host_cpu(), 50_000, 32 * threads
     lanes = cpu.lanes(4)
     size = (cpu.isa.registers - 4) * lanes

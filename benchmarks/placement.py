@@ -1,4 +1,4 @@
-"""How good predictions and automatic placement are, and what a second device gains.
+"""Measure how good predictions and automatic placement are, and what a second device gains.
 
 python -m benchmarks.placement [MODEL ...]
 """
@@ -39,7 +39,7 @@ def _predictions(name: str, path: Path) -> None:
 
 
 def _two_branches() -> tuple[expr.Function, np.ndarray]:
-    """Two towers of four convolutions each, added."""
+    """Build two towers of four convolutions each, and add their results."""
     rng, towers = np.random.default_rng(0), []
     image = expr.var("image", shape=(1, 64, 56, 56))
     for _ in range(2):

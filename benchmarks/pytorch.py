@@ -1,4 +1,4 @@
-"""Eager tensors and `torch.compile` against eager PyTorch, with Inductor beside them.
+"""Time eager tensors and `torch.compile` against eager PyTorch, with Inductor beside them.
 
 python -m benchmarks.pytorch [eager] [resnet50] [distilbert]
 """

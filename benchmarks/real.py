@@ -1,4 +1,4 @@
-"""Real models with free sizes, against ONNX Runtime: the same answers, and how fast.
+"""Check and time real models with dynamic shapes, beside ONNX Runtime.
 
 python -m benchmarks.real [MODEL ...]
 """
@@ -24,7 +24,7 @@ Run = Callable[[Feed], Sequence[np.ndarray]]
 Job = Callable[[Run], Sequence[np.ndarray]]
 
 # "The quick brown fox jumps over"
-_PROMPT = [464, 2068, 7586, 21831, 18045, 625]
+PROMPT = [464, 2068, 7586, 21831, 18045, 625]
 
 
 def _each(*feeds: Feed) -> Job:
@@ -42,12 +42,12 @@ def _sentences() -> Job:
     return _each(*(tokens(*shape) for shape in sizes))
 
 
-def _generate(run: Run) -> list[np.ndarray]:
-    """Twenty greedy tokens, and the scores of the last."""
-    text, fresh = list(_PROMPT), len(_PROMPT)
+def generate(run: Run, count: int = 20) -> list[np.ndarray]:
+    """Return the prompt with some greedy tokens after it, and the scores of the last."""
+    text, fresh = list(PROMPT), len(PROMPT)
     empty = np.zeros((1, exports.GPT2_HEADS, 0, exports.GPT2_HEAD_SIZE), np.float32)
     cache = [empty] * len(exports.GPT2_CACHE)
-    for _ in range(20):
+    for _ in range(count):
         feed = {
             "input_ids": np.array([text[-fresh:]]),
             "attention_mask": np.ones((1, len(text)), np.int64),
@@ -67,7 +67,7 @@ def _speech() -> Job:
 _JOBS: dict[str, Callable[[], Job]] = {
     "minilm": _sentences,
     "minilm-quantised": lambda: _each(tokens()),
-    "distilgpt2": lambda: _generate,
+    "distilgpt2": lambda: generate,
     "whisper": lambda: _noise("input_features", (1, 80, 3000)),
     "detr": lambda: _noise("pixel_values", (1, 3, 480, 640), (1, 3, 333, 500)),
     "piper": _speech,

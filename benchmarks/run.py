@@ -1,4 +1,4 @@
-"""Checks tvmsched's answers against ONNX Runtime's, and its speed against that and OpenVINO.
+"""Check tvmsched's answers against ONNX Runtime's, and its speed against that and OpenVINO.
 
 python -m benchmarks.run [MODEL ...]
 """
@@ -32,7 +32,7 @@ _SETTLE_SECONDS = 0.15
 
 
 def interleave(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
-    """For each of `calls`, its median time in each round. They take turns, in alternating order."""
+    """Return each call's median time in each round. The calls take turns, in alternating order."""
     medians: list[list[float]] = [[] for _ in calls]
     for number in range(rounds):
         for call, results in list(zip(calls, medians, strict=True))[:: (-1) ** number]:
@@ -48,7 +48,7 @@ def interleave(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[
 
 
 def compared(first: Callable[[], object], second: Callable[[], object], rounds: int) -> str:
-    """The median time of each, and the median ratio of the first to the second."""
+    """Describe the median time of each call, and the median ratio of the first to the second."""
     a, b = interleave([first, second], rounds)
     times = " ".join(f"{statistics.median(each) * 1e3:8.1f} ms" for each in (a, b))
     return f"{times} {statistics.median(np.divide(a, b)):5.2f}"
@@ -59,7 +59,7 @@ def check(result: np.ndarray, expected: np.ndarray) -> None:
 
 
 def error_of(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """The largest difference, relative to the largest of that output. Integers must be equal."""
+    """Return the largest difference, relative to its output's scale. Integers must be equal."""
 
     def one(a: np.ndarray, b: np.ndarray) -> float:
         if a.shape != b.shape or b.dtype.kind != "f":

@@ -1,4 +1,4 @@
-"""Measures how the time and the memory of a cold compile grow with the graph. For Linux.
+"""Measure how the time and the memory of a cold compile grow with the graph. For Linux.
 
 python -m benchmarks.scaling
 """
@@ -23,7 +23,7 @@ _NODES = (200, 500, 1000, 2000)
 
 
 def _network(count: int) -> onnx.ModelProto:
-    """Residual blocks that all differ in width, so that few kernels are alike."""
+    """Build residual blocks that all differ in width, so that few kernels are alike."""
     rng = np.random.default_rng(0)
     nodes: list[onnx.NodeProto] = []
     weights: list[onnx.TensorProto] = []

@@ -1,4 +1,4 @@
-"""Memory, threads and file handles over many calls and compiles. For Linux.
+"""Watch memory, threads and file handles over many calls and compiles, on Linux.
 
 python -m benchmarks.soak [--calls 100000] [--compiles 200]
 """
@@ -22,7 +22,7 @@ _REPORTS = 10
 
 
 def _network(width: int) -> tuple[ts.Model, np.ndarray, np.ndarray]:
-    """Each width needs new code, and is enough work for several threads."""
+    """Compile a network. Each width needs new code, and is enough work for several threads."""
     rng = np.random.default_rng(width)
     given, weights = rng.random((64, 128), np.float32), rng.random((width, 128), np.float32) / 64
     x = relay.var("x", shape=given.shape)

@@ -1,4 +1,4 @@
-"""Measures the time to a model's first answer, and its memory, each in a new process. For Linux.
+"""Measure the time to a model's first answer, and its memory, each in a new process. For Linux.
 
 python -m benchmarks.startup [MODEL ...]
 """

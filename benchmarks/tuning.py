@@ -1,4 +1,4 @@
-"""What tuning gains over the default schedule: by XGBoost, at random, and by MetaSchedule.
+"""Measure what tuning gains over the default schedule: by XGBoost, at random, and MetaSchedule.
 
 python -m benchmarks.tuning [OPERATOR ...] [--seconds 60]
 """

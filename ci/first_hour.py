@@ -1,4 +1,4 @@
-"""What must work, and what must say what to install, with only the package itself."""
+"""Check what must work, and what must say what to install, with only the package installed."""
 
 import importlib
 import shutil

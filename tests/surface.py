@@ -19,6 +19,7 @@ RETURNED = {
     "model.placement": "tvmsched.partition.placement.Placement",
     "model.placement[i]": "tvmsched.partition.placement.PlacedStep",
     "model.profile()": "tvmsched.model.profile.Profile",
+    "model.session()": "tvmsched.model.session.Session",
     "model.inputs[i]": "tvmsched.runtime.plan.signature.Input",
     "s[C]": "schedules.stages.stage.Stage",
     "solve()": "tvmsched.partition.solver.Solution",

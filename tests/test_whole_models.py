@@ -10,10 +10,8 @@ import pytest
 import tvmsched as ts
 from benchmarks.models import MODELS
 from tests.nets import Net, assert_close, devices_of, reference
-from tvmsched.runtime.devices import nvcc
+from tvmsched.runtime.devices import cuda_compiler
 from tvmsched.runtime.formats import saved
-
-pytestmark = pytest.mark.long
 
 
 def _resnet50():
@@ -75,13 +73,13 @@ def test_under_random_pins(case):
 
 def test_every_cuda_kernel_compiles_for_sm_90(case, tmp_path):
     """A kernel that nvcc refused, or that passed CUDA's limits, would leave no such plan."""
-    if not nvcc.is_available():
+    if not cuda_compiler.is_available():
         pytest.skip("nvcc is not installed")
     with pytest.warns(ts.FallbackWarning):
         case[1](devices=["cuda:63"]).save(tmp_path / "model.tvms")
     (plan,) = (x for x in saved.load(tmp_path / "model.tvms")[1] if not x.faults)
     assert {step.device for step in plan.steps if step.launches} == {"cuda:63"}
-    assert all(kernel.binary and kernel.threads <= 1024 for kernel in plan.kernels.values())
+    assert all(kernel.binaries and kernel.block[0] <= 1024 for kernel in plan.kernels.values())
 
 
 @pytest.mark.requires_device("opencl")

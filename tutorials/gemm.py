@@ -1,4 +1,4 @@
-"""Writing a schedule: a matrix product, step by step, on the CPU and then on OpenCL.
+"""Write a schedule for a matrix product, step by step, on the CPU and then on OpenCL.
 
 python tutorials/gemm.py [size, a multiple of 64; default 1024]
 """
@@ -24,7 +24,7 @@ def define(n: int) -> list[Any]:
 
 
 def naive(n: int) -> Scheduled:
-    """Three plain loops. The innermost walks down a column of B, a cache line for each element."""
+    """Leave three plain loops. The innermost reads a cache line for each element of B."""
     a, b, c = define(n)
     return te.create_schedule(c.op), [a, b, c]
 
@@ -40,7 +40,7 @@ def tiled(n: int) -> Scheduled:
 
 
 def tile_shape() -> tuple[int, int]:
-    """Sums that fill most of the registers, and leave room for a row of B and an element of A."""
+    """Choose a tile whose sums leave registers for only a row of B and an element of A."""
     assembly = ts.build(*tiled(64), "llvm").get_source("asm")
     return (6, 64) if "zmm" in assembly else (6, 16) if "vfmadd" in assembly else (4, 8)
 

@@ -1,4 +1,4 @@
-"""Fitting a memory budget: as many layers as fit go to a fast, small device.
+"""Fit a memory budget, so that as many layers as fit go to a fast, small device.
 
 python tutorials/memory_budget.py
 

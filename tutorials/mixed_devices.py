@@ -1,4 +1,4 @@
-"""Annotating for mixed devices: a small network with its convolutions on OpenCL.
+"""Annotate a small network for mixed devices, with its convolutions on OpenCL.
 
 python tutorials/mixed_devices.py [picture.svg]
 

@@ -1,4 +1,4 @@
-"""Index notation and tuning: an operator from its formula, its gradient, and a faster schedule.
+"""Define an operator in index notation, take its gradient, and tune its schedule.
 
 python tutorials/notation_and_tuning.py [seconds to tune; default 20]
 

@@ -1,4 +1,4 @@
-"""Building an operator library: several functions, for each device here, in one file.
+"""Build an operator library, with several functions for each device here in one file.
 
 python tutorials/operator_library.py
 """

@@ -1,4 +1,4 @@
-"""A first model: rank sentences by how close they are in meaning to a question.
+"""Run a first model, which ranks sentences by how close they are in meaning to a question.
 
 python tutorials/rank_sentences.py ["a question" "a sentence" "another" ...]
 
@@ -39,7 +39,7 @@ def main() -> None:
     ids = np.array([each.ids for each in encodings], np.int64)[:, :length]
     inputs = {"input_ids": ids, "attention_mask": mask[:, :length], "token_type_ids": 0 * ids}
 
-    # The batch and the length are free in this model, so its first call compiles it for these.
+    # The batch and the length are dynamic in this model, so its first call compiles it.
     model = ts.compile(path)
     (tokens,) = model(**inputs)
 

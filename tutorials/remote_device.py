@@ -1,4 +1,4 @@
-"""A remote device: run part of a model in another process, and carry on when that dies.
+"""Run part of a model on a device in another process, and carry on when that process dies.
 
 python tutorials/remote_device.py
 

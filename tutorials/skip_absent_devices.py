@@ -1,4 +1,4 @@
-"""Skipping absent devices in tests. Installing tvmsched is enough to give pytest all of this.
+"""Skip absent devices in tests. Installing tvmsched is enough to give pytest all of this.
 
 pytest -rs tutorials/skip_absent_devices.py                           # says why each is skipped
 pytest --require-devices=opencl tutorials/skip_absent_devices.py      # in CI, where it must exist

@@ -1,4 +1,4 @@
-"""`time_evaluator` and profiling: how long a call takes, and where that time goes.
+"""Find how long a call takes with `time_evaluator`, and where that time goes with a profile.
 
 python tutorials/timing.py [timeline.json]
 """

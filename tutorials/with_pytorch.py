@@ -1,4 +1,4 @@
-"""PyTorch: compile a module, export it to run without PyTorch, and run one eagerly on a device.
+"""Compile a PyTorch module, export it to run without PyTorch, and run one eagerly on a device.
 
 python tutorials/with_pytorch.py
 

@@ -1,4 +1,4 @@
-"""Provides `compile` and `load`."""
+"""This module provides `compile` and `load`."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def _pickle(model: Model) -> tuple[Callable[..., Model], tuple[bytes, Threads]]:
 
 
 def _unpickle(data: bytes, threads: Threads) -> Model:
-    """Pickles name this function, so it must stay."""
+    """Rebuild a pickled model. Pickles name this function, so it must stay."""
     file = archive.Spool([cache.folder(), None]).add(data).file
     file.name = "the pickled model"
     return prepare(*saved.read(file), None, threads)

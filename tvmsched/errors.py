@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base of tvmsched's errors."""
+    """Every error that tvmsched raises is a subclass of this one."""
 
 
 class ModelError(Error):
@@ -34,7 +34,7 @@ class NodeError(ModelError):
 
 
 def reason(error: BaseException) -> str:
-    """One line about an error from the OS, TVM or ONNX, with no stack or source location."""
+    """Describe an error from the OS, TVM or ONNX in one line, with no stack or source location."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

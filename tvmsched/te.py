@@ -1,4 +1,4 @@
-"""TVM's tensor expressions, with the schedules that it used to have."""
+"""This module offers TVM's tensor expressions, with the schedules that TVM used to have."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from schedules.stages.schedule import Schedule
 
 
 def create_schedule(outputs: Any) -> Schedule:
-    """A schedule that computes one or several tensors, or their `.op`, in plain loops."""
+    """Return a schedule that computes one or several tensors, or their `.op`, in plain loops."""
     return Schedule(outputs)
 
 

@@ -1,4 +1,4 @@
-"""A pytest plugin for tests that need devices. Installing tvmsched enables it.
+"""This is a pytest plugin for tests that need devices. Installing tvmsched enables it.
 
 It imports nothing more, and asks no driver anything, until a test uses its fixture or its marker.
 """
@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _absence(item: pytest.Item) -> tuple[str, bool] | None:
-    """Why the test can't run, and whether that is a failure."""
+    """Return why the test can't run, and whether that is a failure."""
     names = [name for mark in item.iter_markers("requires_device") for name in mark.args]
     if "ts_device" in getattr(item, "fixturenames", ()) and hasattr(item, "callspec"):
         names.append(item.callspec.params.get("ts_device", "cpu"))
@@ -66,5 +66,5 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.fixture(params=_KINDS)
 def ts_device(request: pytest.FixtureRequest) -> Any:
-    """Runs the test once for each kind of device, skipping those that are absent."""
+    """Run the test once for each kind of device, skipping those that are absent."""
     return tvmsched.device(request.param)

@@ -6,7 +6,7 @@ import pytest
 
 import tvmsched as ts
 from tests.nets import Net, assert_close, reference
-from tests.tvmsched.test_free_sizes import _feed, attention
+from tests.tvmsched.test_symbolic_sizes import _feed, attention
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
 opencl = pytest.mark.requires_device("opencl")

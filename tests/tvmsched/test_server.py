@@ -21,6 +21,7 @@ import tvmsched as ts
 from schedules import hardware
 from tests.nets import assert_close, devices_of, reference, small_cnn
 from tests.tvmsched.partition.test_automatic import FAST, SLOW, chain
+from tests.tvmsched.test_sessions import STATE, Oracle, decoder
 from tvmsched import cli, te, tune
 from tvmsched.cli import server
 from tvmsched.tune.worker import Worker
@@ -96,6 +97,23 @@ def test_operators_are_built_run_and_timed_there(remote, kind):
     function(*args)
     np.testing.assert_array_equal(args[2].numpy(), x * 2.5)
     assert function.time_evaluator(function.entry_name, device, number=5)(*args).mean > 0
+
+
+def test_state_stays_there_and_is_never_stale_when_the_server_dies():
+    net, proto = decoder()
+    with serving() as (process, device):
+        model, oracle = ts.compile(proto, state=STATE, pin={"*": device}), Oracle(net, proto)
+        session = model.session()
+        for tokens in (2, 1, 1):
+            oracle.step(session, tokens)
+        assert {str(x.device) for x in session.state.values()} == {device}
+        oracle.check_state(session)
+        sessions = _sessions(process)
+    assert all(map(_ends, sessions))
+    with pytest.warns(ts.FallbackWarning), pytest.raises(ts.DeviceError, match="is lost"):
+        session([[1]])
+    session.reset()
+    Oracle(net, proto).step(session)
 
 
 def test_another_process_may_use_it_at_the_same_time(remote):
@@ -184,7 +202,6 @@ def test_the_server_outlives_a_session_and_a_stray_client():
         assert ts.array([5], device).numpy() == [5]
 
 
-@pytest.mark.long
 def test_through_a_tracker(monkeypatch):
     pytest.importorskip("tornado")
     from tvm.rpc.tracker import Tracker

@@ -1,4 +1,4 @@
-"""The `tvmsched` command."""
+"""This package is the `tvmsched` command."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME=1,3,224,224",
-        help="fix an input that has free sizes; may be repeated",
+        help="fix an input that has a dynamic shape; may be repeated",
     )
     model.add_argument("--threads", type=int, help="default: every usable core")
     model.add_argument("--devices", metavar="cuda:0,cpu", help="those that it may use; or auto")

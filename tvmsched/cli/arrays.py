@@ -1,4 +1,4 @@
-"""The command line's inputs and outputs: `.npy` and `.npz` files, and made-up inputs."""
+"""This module reads and writes the command line's `.npy` and `.npz` files, and makes up inputs."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
 
 
 def read_outputs(path: Path, names: Sequence[str]) -> list[np.ndarray]:
-    """What `write_outputs` wrote."""
+    """Read the arrays that `write_outputs` wrote."""
     loaded = _load(path)
     found = {names[0]: loaded} if isinstance(loaded, np.ndarray) else loaded
     for name in (name for name in names if name not in found):
@@ -94,7 +94,7 @@ def read_outputs(path: Path, names: Sequence[str]) -> list[np.ndarray]:
 
 
 def difference(result: np.ndarray, expected: np.ndarray) -> float:
-    """Relative to the largest element. Integers, NaN and infinity must agree exactly."""
+    """Return the error relative to the largest element. Integers, NaN and inf must be equal."""
     if result.shape != expected.shape or np.array_equal(result, expected, equal_nan=True):
         return 0.0 if result.shape == expected.shape else math.inf
     close = np.isfinite(result) & np.isfinite(expected) & (result.dtype.kind == "f")

@@ -1,4 +1,4 @@
-"""What each subcommand does. Its docstring is its help."""
+"""Each subcommand is a function here, whose docstring is its help."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _TOLERANCE = 1e-4
 
 
 def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
-    """What the command line says of devices. The rest stays as it was saved."""
+    """Return what the command line says of devices. The rest stays as it was saved."""
     given: dict[str, Any] = {}
     if options.devices is not None:
         names = [name.strip() for name in options.devices.split(",")]
@@ -55,7 +55,7 @@ def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _opened(options: Namespace, **placing: Any) -> Iterator[Model]:
-    """The model. Whatever it compiles within the block shows its progress on stderr."""
+    """Open the model. Whatever it compiles within the block shows its progress on stderr."""
     console = Console(stderr=True)
     columns = "compiling", BarColumn(), MofNCompleteColumn(), "kernels", TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
@@ -186,7 +186,7 @@ def compile_(options: Namespace) -> None:
     lines = [f"wrote {path} ({size / 1e6:.1f} MB) in {seconds:.1f} s"]
     if free:
         lines.append(
-            f"{', '.join(free)}: sizes are free, so calls will compile; --shape fixes them"
+            f"{', '.join(free)}: shapes are dynamic, so calls will compile; --shape fixes them"
         )
     _report(options, {"file": str(path), "bytes": size, "seconds": seconds, "free": free}, *lines)
 

@@ -1,4 +1,4 @@
-"""Lends this machine's devices over TVM's RPC. `runtime.devices.remote` is the other end."""
+"""This server lends its devices over TVM's RPC. `runtime.devices.remote` is the other end."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ def serve(
     key: str,
     on_ready: Callable[[], None],
 ) -> None:
-    """TVM's loop takes one client at a time, so with no tracker to queue them, several run.
+    """Serve from several processes unless there is a tracker, since TVM's loop takes one client.
 
     Each process ends with its parent, even one that is killed outright.
     """

@@ -1,1 +1,1 @@
-"""From scheduled kernels to machine code, and the disk cache."""
+"""This package turns scheduled kernels into machine code, and keeps the disk cache."""

@@ -1,4 +1,4 @@
-"""The disk cache. Entries appear atomically and carry checksums, so processes need no locks.
+"""The disk cache's entries appear atomically and carry checksums, so processes need no locks.
 
 It only ever saves time: an entry that is damaged or can't be written is a miss.
 """
@@ -36,7 +36,7 @@ def folder() -> Path:
 
 
 def key(*parts: object) -> str:
-    """A key for what depends on `parts` and on this build of tvmsched."""
+    """Return a key for something that depends on `parts` and on this build of tvmsched."""
     digest = hashlib.sha256(build.fingerprint().encode())
     for part in parts:
         digest.update(

@@ -1,4 +1,4 @@
-"""Compiles a phase for a GPU or a remote CPU, to a kernel of its own that models can share."""
+"""A phase for a GPU or a remote CPU is compiled to a kernel of its own, which models share."""
 
 from __future__ import annotations
 

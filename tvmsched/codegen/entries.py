@@ -1,4 +1,4 @@
-"""Reads a function's parameters and its kernels' launches off the host code, as plain data."""
+"""This module reads a function's parameters and its launches off the host code, as plain data."""
 
 from __future__ import annotations
 

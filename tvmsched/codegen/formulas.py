@@ -1,4 +1,4 @@
-"""Writes a compilation's free sizes down as formulas, which a call can work out with no TVM."""
+"""A compilation's symbolic sizes are written as formulas, which a call evaluates with no TVM."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class Formulas:
         self.table: dict[str, int] = {}
 
     def __call__(self, size: sizes.Extent) -> Size:
-        """A number, or a formula's name."""
+        """Return a fixed size as a number, and a symbolic one as the name of its formula."""
         return self._name(sizes.terms(size))
 
     def slot(self, size: sizes.Extent) -> int:
-        """Its place in the table that kernels read."""
+        """Return a size's position in the table that kernels read."""
         if not isinstance(name := self(size), str):
             self._formulas[name := str(name)] = size
         return self.table.setdefault(name, len(self.table))

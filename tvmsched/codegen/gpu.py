@@ -1,4 +1,4 @@
-"""Fits lowered loops to what CUDA and OpenCL accept."""
+"""This module fits lowered loops to what CUDA and OpenCL accept."""
 
 from __future__ import annotations
 

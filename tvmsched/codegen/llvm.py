@@ -1,4 +1,4 @@
-"""Compiles phases to object code with TVM's LLVM back end."""
+"""This module compiles phases to object code with TVM's LLVM back end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Does a kernel's index arithmetic in 32 bits, the width of a GPU's integer units.
+"""This module does a kernel's index arithmetic in 32 bits, the width of a GPU's integer units.
 
 TVM's NarrowDataType would also fold float arithmetic as it went, and turn `NaN * 0` into 0.
 """

@@ -1,4 +1,4 @@
-"""Writes a compiled operator as a plan, so that the executor runs it as it does a model."""
+"""A compiled operator is written as a plan, so that the executor runs it as it does a model."""
 
 from __future__ import annotations
 

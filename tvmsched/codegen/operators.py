@@ -1,4 +1,4 @@
-"""Compiles lowered operators for the CPU, OpenCL and CUDA."""
+"""This module compiles lowered operators for the CPU, OpenCL and CUDA."""
 
 from __future__ import annotations
 

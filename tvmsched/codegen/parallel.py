@@ -1,4 +1,4 @@
-"""Sends the `parallel` loops of compiled operators to our thread pool, in place of TVM's.
+"""The `parallel` loops of compiled operators go to our thread pool, in place of TVM's.
 
 Their code calls `TVMBackendParallelLaunch`, by name or through a pointer, so that C programs can
 run it with TVM alone. In Python it is linked with the object made here, which takes over both

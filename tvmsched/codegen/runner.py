@@ -1,4 +1,4 @@
-"""Generates the native half of the thread pool: the walk over a plan, and the helpers' loop.
+"""This module generates the thread pool's native half: the plan's walk, and the helpers' loop.
 
 It is generated like any kernel, so that nothing needs a C compiler.
 

@@ -1,4 +1,4 @@
-"""Finds the launches of a CUDA operator, by running its host code with nothing behind its calls.
+"""A CUDA operator's launches are found by running its host code with nothing behind its calls.
 
 Host code may loop and branch on sizes, so the launches can't in general be read off it. It reaches
 TVM's runtime only through a few pointers, which the object made here points at Python instead.

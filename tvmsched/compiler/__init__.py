@@ -1,1 +1,1 @@
-"""Turns a model's source into a plan: the driver, its passes, the planner and calibration."""
+"""The compiler turns a model's source into a plan, by a driver, passes and a planner."""

@@ -1,4 +1,4 @@
-"""Measures devices: once each with a small probe, or with `measure=True` on the model itself."""
+"""Devices are measured once each with a small probe, or with `measure=True` on the model itself."""
 
 from __future__ import annotations
 
@@ -64,22 +64,22 @@ class Calibrator:
         return replace(self._known[key], **given)
 
     def _speed(self, device: str, shapes: tuple[Shape, ...] | None) -> Speed:
-        """CPU devices with as many threads share their figures, so that noise decides nothing."""
+        """Return measured figures. CPU devices with as many threads share theirs."""
         found, threads = self._machine.devices[device], self._machine.threads(device)
         identity = "cpu" if is_cpu(device) else (device, found.name), threads
         model = () if shapes is None else (self._source.program, self._source.nodes, shapes)
         key = cache.key("speed", platform.node(), hardware.host_cpu(), identity, *model)
-        if entry := cache.get(key):
-            return Speed(**entry[0])
-        if identity not in self._known:
-            self._known[identity] = (
-                self._probe(device) if shapes is None else self._speed(device, None)
-            )
-        speed = self._known[identity]
-        if shapes is not None:
-            speed = self._measure(device, shapes, speed)
-        cache.put(key, asdict(speed), [])
-        return speed
+        if key not in self._known:
+            if entry := cache.get(key):
+                speed = Speed(**entry[0])
+            elif shapes is None:
+                speed = self._probe(device)
+            else:
+                speed = self._measure(device, shapes, self._speed(device, None))
+            if not entry:
+                cache.put(key, asdict(speed), [])
+            self._known[key] = speed
+        return self._known[key]
 
     def _run(
         self, source: Source, device: str, shapes: Sequence[Shape], fallback: str | None
@@ -146,7 +146,9 @@ class Calibrator:
         bandwidth = sparse.work.moved / max(sparse_time - waiting, sparse_time / 2)
         computing = max(dense_time - waiting - dense.work.moved / bandwidth, dense_time / 2)
         figures = dense.work.contractions / computing / 1e9, bandwidth / 1e9, launch * 1e6
-        return Speed(*figures, size / copying / 1e9, waiting * 1e6)
+        # Between CPUs a copy waits for nothing, so a longer delay would only be the machine's load.
+        delay = costs.TYPICAL_CPU.copy_us if is_cpu(device) else waiting * 1e6
+        return Speed(*figures, size / copying / 1e9, delay)
 
     def _measure(self, device: str, shapes: Sequence[Shape], speed: Speed) -> Speed:
         plan, seconds, whole = self._run(self._source, device, shapes, HOST)

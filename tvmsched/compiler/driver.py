@@ -1,9 +1,9 @@
-"""Turns a Source into a Plan, through the disk cache. `pipeline` lists the passes."""
+"""This module turns a Source into a Plan, through the disk cache. `pipeline` lists the passes."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,10 @@ from tvmsched.errors import ModelError, NodeError, UnsupportedError
 from tvmsched.frontends import custom
 from tvmsched.model import Declared
 from tvmsched.model.specialiser import Compile
-from tvmsched.partition.costs import Speeds
+from tvmsched.partition.costs import TYPICAL_CPU, Speed, Speeds
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.plan import Plan
+from tvmsched.runtime.plan import Plan, Shape, is_cpu
 from tvmsched.runtime.plan.signature import CallSignature
 
 if TYPE_CHECKING:
@@ -68,6 +68,19 @@ def _to_graph(source: Source, call: CallSignature, is_general: bool) -> Graph:
     return program.to_graph(source, call, is_general=is_general)
 
 
+def _prices(placer: Placer, speeds: Speeds, shapes: Sequence[Shape] | None) -> dict[str, Speed]:
+    """Return the figures to place by. A measurement could only add noise between identical CPUs."""
+    names, request, machine = (
+        placer.priced(),
+        placer.constraints.request,
+        placer.constraints.machine,
+    )
+    threads = {machine.threads(name) if is_cpu(name) else 0 for name in names}
+    if len(threads) != 1 or 0 in threads or request.measure or request.costs:
+        return {name: speeds(name, shapes) for name in names}
+    return dict.fromkeys(names, replace(TYPICAL_CPU, gflops=TYPICAL_CPU.gflops * threads.pop()))
+
+
 def compiler(
     source: Source, speeds: Speeds | None = None, progress: Progress = lambda done, total: None
 ) -> Compile:
@@ -79,7 +92,7 @@ def compiler(
     def compile_for(call: CallSignature, placer: Placer, is_usable: Callable[[Plan], bool]) -> Plan:
         constraints, request = placer.constraints, placer.constraints.request
         shapes = None if call.subgraph else call.shapes
-        prices = {name: speeds(name, shapes) for name in placer.priced()} if speeds else {}
+        prices = _prices(placer, speeds, shapes) if speeds else {}
         is_fitted = prices or request.budgets
         machine = constraints.machine.description if is_fitted else constraints.machine.targets
         faults = [(x.device, x.cause, x.nodes, x.held) for x in placer.faults]

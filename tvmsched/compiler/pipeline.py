@@ -1,4 +1,4 @@
-"""Turns a Graph into a Plan. These are the passes, in order:
+"""This module turns a Graph into a Plan. These are the passes, in order:
 
 1. `fold_batch_norm` folds it into the convolution before it.
 2. `to_dataflow` gives each operator its tensor expression.

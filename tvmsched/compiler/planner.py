@@ -1,4 +1,4 @@
-"""Schedules kernels in order, and lays out their buffers, launches and copies."""
+"""This module schedules kernels in order, and lays out their buffers, launches and copies."""
 
 from __future__ import annotations
 

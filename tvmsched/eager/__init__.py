@@ -1,4 +1,4 @@
-"""Tensors that compute at once, on any device, and remember how for gradients.
+"""Eager tensors compute at once, on any device, and remember how for gradients.
 
 a = eager.Tensor(array).to("opencl")
 loss = ((a @ a.T).tanh() ** 2).sum()
@@ -18,15 +18,15 @@ __all__ = ["Tensor", "concatenate", "jit", "mm_nn", "mm_nt", "mm_tn", "no_grad",
 
 
 def mm_nn(a: Any, b: Any) -> Tensor:
-    """`a @ b`."""
+    """Return `a @ b`."""
     return _tensor.as_tensor(a).mm_nn(b)
 
 
 def mm_nt(a: Any, b: Any) -> Tensor:
-    """`a @ b.T`, with no copy for the transpose."""
+    """Return `a @ b.T`, with no copy for the transpose."""
     return _tensor.as_tensor(a).mm_nt(b)
 
 
 def mm_tn(a: Any, b: Any) -> Tensor:
-    """`a.T @ b`."""
+    """Return `a.T @ b`."""
     return _tensor.as_tensor(a).mm_tn(b)

@@ -1,4 +1,4 @@
-"""Compiles one operator as a model, ready to run on tensors where they are."""
+"""This module compiles one operator as a model, ready to run on tensors where they are."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Defines the Tensor, and the functions of several tensors."""
+"""This module defines the Tensor, and the functions of several tensors."""
 
 from __future__ import annotations
 

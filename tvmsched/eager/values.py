@@ -1,4 +1,4 @@
-"""Applies primitives to tensors: runs them and records that, or in a trace only notes it."""
+"""A primitive applied to tensors is run and recorded, or in a trace is only noted."""
 
 from __future__ import annotations
 

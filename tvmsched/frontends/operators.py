@@ -1,4 +1,4 @@
-"""`lower`, `build` and `build_config`: from a schedule to a module of functions."""
+"""`lower`, `build` and `build_config` turn a schedule into a module of functions."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _config: contextvars.ContextVar[_Config] = contextvars.ContextVar("build_config"
 def build_config(
     *, add_lower_pass: Sequence[tuple[int, Pass]] = (), partition_const_loop: bool = False
 ) -> Iterator[None]:
-    """Options for the `lower` and `build` calls inside the `with`.
+    """Set the options of the `lower` and `build` calls inside the `with`.
 
     Each pass is a phase and a function from a TIR statement to one, or else one of TVM's passes.
     Phase 0 sees the loops as scheduled, 1 sees them partitioned, and later ones see virtual
@@ -79,7 +79,7 @@ def _reporting(action: str) -> Iterator[None]:
 def decl_buffer(
     shape: Any, dtype: Any = "float32", name: str = "buffer", *, strides: Any = None
 ) -> Var:
-    """For `binds`: the shape that an argument must have, and the strides to read it by."""
+    """Declare, for `binds`, the shape that an argument must have and the strides to read it by."""
     with _reporting(f"declare the buffer {name}"):
         return tirx.decl_buffer(shape, str(dtype), name, strides=strides, layout=None)
 
@@ -106,7 +106,7 @@ def lower(
     binds: Mapping[te.Tensor, Var] | None = None,
     simple_mode: bool = False,
 ) -> Lowered:
-    """The loops of a schedule, as a function of `args`. `simple_mode` has no effect."""
+    """Return the loops of a schedule, as a function of `args`. `simple_mode` has no effect."""
     if not isinstance(schedule, Schedule | DefaultSchedule):
         raise ScheduleError(
             f"expected a schedule, as from te.create_schedule, not {type(schedule).__name__}"

@@ -1,1 +1,1 @@
-"""A model as Relax operators with their source names, and the rewrites of it."""
+"""A graph is a model as Relax operators with their source names. This package also rewrites it."""

@@ -1,4 +1,4 @@
-"""Defines the graph that every front end produces, and the builder that they produce it with."""
+"""This module defines the graph that every front end produces, and the builder that they use."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gives each Relax operator of a graph its tensor expression, and says how it may be fused."""
+"""This module gives each Relax operator its tensor expression, and says how it may be fused."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Makes a Graph of a tensor expression. Its stages are kept together, to be scheduled as one."""
+"""A tensor expression becomes a Graph whose stages are kept together, to be scheduled as one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks a call's inputs, and finds memory for its outputs before anything is written."""
+"""This module checks a call's inputs and finds its outputs' memory, before anything is written."""
 
 from __future__ import annotations
 

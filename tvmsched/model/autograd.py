@@ -1,4 +1,4 @@
-"""Joins an operator and its gradient to PyTorch's autograd."""
+"""This module joins an operator and its gradient to PyTorch's autograd."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tvmsched.errors import InputError
 from tvmsched.model.foreign import is_torch, pytorch
 
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[bool]], Sequence[Any]]
-"""From the inputs, the outputs' gradients and which inputs need one, a gradient for each input."""
+"""This takes the inputs, the outputs' gradients and which inputs need one, and returns theirs."""
 
 
 def several(results: Any) -> tuple[Any, ...]:
@@ -24,7 +24,7 @@ def is_recorded(inputs: Sequence[Any]) -> bool:
 def record(
     forward: Callable[..., Any], backward: Backward, inputs: Sequence[Any], *, fills: bool
 ) -> Any:
-    """If it `fills`, an output that the loss doesn't use has a gradient of zeros, and else None."""
+    """Run under autograd. An unused output's gradient is zeros if it `fills`, and else None."""
     return _function().apply(forward, backward, fills, *inputs)
 
 
@@ -49,7 +49,7 @@ def _function() -> Any:
 
 
 def by_hand(gradient: Callable[..., Any], reorder: Callable[[Any], Any] | None = None) -> Backward:
-    """`gradient` gives one for each input, for each of the float tensors, or for the first few."""
+    """Wrap `gradient`, which answers for every input, for the float ones, or for the first few."""
 
     def backward(inputs: Sequence[Any], heads: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
         results = several(gradient(*inputs, *(several(reorder(list(heads))) if reorder else heads)))
@@ -69,7 +69,7 @@ def by_hand(gradient: Callable[..., Any], reorder: Callable[[Any], Any] | None =
 
 
 def make_autograd(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of PyTorch tensors. `backward` takes the inputs, then the outputs' gradients."""
+    """Join two functions to autograd. `backward` takes the inputs, then the outputs' gradients."""
     if not (callable(forward) and callable(backward)):
         raise InputError("make_autograd takes two functions, such as the defs of one source")
 

@@ -1,4 +1,4 @@
-"""Lets a front door take NumPy's, PyTorch's or our arrays, and give results of that kind."""
+"""A front door takes NumPy's, PyTorch's or our arrays, and gives results of the same kind."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a model's time goes, step by step, and its timeline."""
+"""A profile shows where a model's time goes, step by step and as a timeline."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tvmsched.runtime.execution.binding import Span
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One fused kernel, or a copy. `nodes` and `operators` are the model's own names, in step."""
+    """This times one fused kernel or a copy. `nodes` and `operators` are the model's own names."""
 
     nodes: tuple[str, ...]
     operators: tuple[str, ...]
@@ -28,7 +28,7 @@ class KernelTime:
 
 
 class Profile(Sequence[KernelTime]):
-    """The steps in the plan's order. It prints as a table, slowest first."""
+    """A profile has the steps in the plan's order. It prints as a table, slowest first."""
 
     def __init__(
         self, placement: Placement, seconds: Sequence[float], spans: Sequence[Span]

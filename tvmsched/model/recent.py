@@ -1,4 +1,4 @@
-"""A cache of the things that were used last."""
+"""This module has a cache that keeps the things that were used last."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """Threads that miss at once may each make a value, and one of those is kept."""
+    """This keeps recent values. Threads that miss at once may each make one, and one is kept."""
 
     def __init__(self, most: int) -> None:
         self._most, self._values = most, OrderedDict[Hashable, T]()

@@ -1,4 +1,4 @@
-"""Finds or compiles the plan for each call, and replaces it when a device fails."""
+"""This module finds or compiles the plan for each call, and replaces it when a device fails."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pipelines requests through a model's devices."""
+"""This module pipelines requests through a model's devices."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Turnstile:
-    """Lets requests at a processor one at a time, oldest first.
+    """A turnstile lets requests at a processor one at a time, oldest first.
 
     In order of arrival they would bunch up, and go from device to device all together.
     """
@@ -44,7 +44,7 @@ class Turnstile:
 def pipelined(
     requests: Iterable[Request], prepare: Callable[[Request], Callable[[], Result]], depth: int
 ) -> Iterator[Result]:
-    """Results in order, with at most `depth` requests taken and not yet returned.
+    """Yield the results in order, with at most `depth` requests taken and not yet returned.
 
     An error comes in its request's turn, after the results before it.
     """

@@ -1,4 +1,4 @@
-"""`time_evaluator`, for models and operators alike."""
+"""This module provides `time_evaluator`, for models and operators alike."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
 
 Measure = Callable[[int], float]
-"""Makes a number of calls, and returns the seconds that they took."""
+"""This makes a number of calls, and returns the seconds that they took."""
 
 
 def evaluator(

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of our own Python, when the function that it traces calls us."""
+"""This module keeps `torch.compile` out of our own Python, when a traced function calls us."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:
-    """Traced, it would compile our compiler, and hand kernels the addresses of its own copies."""
+    """Hide a function from Dynamo, which would trace our compiler and copy the kernels' arrays."""
     hidden: list[Callable[P, T]] = []
 
     @functools.wraps(function)

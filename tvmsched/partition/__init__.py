@@ -1,4 +1,4 @@
-"""Which device each node runs on, and why. `solve` answers that for any graph of tasks."""
+"""This package decides which device runs each node. `solve` does so for any graph of tasks."""
 
 from tvmsched.partition.problem import Task
 from tvmsched.partition.solver import solve

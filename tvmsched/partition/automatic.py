@@ -1,4 +1,4 @@
-"""Places a model's kernels by cost, within the pins and the budgets, and says why."""
+"""This module places a model's kernels by cost, within the pins and the budgets, and says why."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How long kernels and copies take on a device, and the table that holds those figures."""
+"""This module estimates how long kernels and copies take on a device, from figures it stores."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ VERSION = 1
 _CONTRACTION_ADVANTAGE = 4
 _RATES, _DELAYS = ("gflops", "memory_gbps", "copy_gbps", "correction"), ("launch_us", "copy_us")
 FIGURES = (*_RATES[:3], *_DELAYS)
-"""Those that hold for any model."""
+"""These figures hold for any model."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Speed:
     copy_gbps: float
     copy_us: float
     kernels: Mapping[str, float] = field(default_factory=dict)
-    """Measured seconds, by the names of a kernel's nodes."""
+    """These are measured seconds, by the names of a kernel's nodes."""
     correction: float = 1.0
-    """How those compare with their estimates, for kernels that are fused differently."""
+    """This is the ratio of those to their estimates, for kernels that are fused differently."""
     shapes: Sequence[Sequence[int]] = ()
-    """Of the inputs that they were measured with."""
+    """The kernels were measured on inputs of these shapes."""
 
     def estimate(self, work: Work) -> float:
         arithmetic = (work.contractions + _CONTRACTION_ADVANTAGE * work.others) / self.gflops
@@ -49,9 +49,11 @@ class Speed:
 
 
 Speeds = Callable[[str, Sequence[Shape] | None], Speed]
-"""Of a device, for a model's input shapes if they are known."""
+"""This gives a device's figures, for a model's input shapes if they are known."""
 
 TYPICAL_GPU = Speed(8000, 400, 4, 12, 15)
+TYPICAL_CPU = Speed(50, 15, 1, 8, 5)
+"""These are the figures of one thread."""
 TYPICAL_REMOTE = Speed(200, 30, 2, 0.04, 500)
 
 
@@ -71,7 +73,7 @@ def duration(seconds: float) -> str:
 
 
 class Costs(dict[str, dict[str, Any]]):
-    """Each device's figures, to edit and give as `costs=`."""
+    """This holds each device's figures, to edit and give as `costs=`."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         lines = []
@@ -87,7 +89,7 @@ class Costs(dict[str, dict[str, Any]]):
 
 
 def read(given: Any) -> dict[str, dict[str, Any]]:
-    """From a mapping or a file. A device may have only some of its figures."""
+    """Read figures from a mapping or a file. A device may have only some of its figures."""
     where = ""
     if isinstance(given, str | os.PathLike):
         document = files.Document(archive.as_path(given), "cost table", VERSION, "devices")

@@ -1,4 +1,4 @@
-"""Draws a plan's steps, coloured by device: as SVG with a column for each, or for Graphviz."""
+"""This module draws a plan's steps, coloured by device, as SVG or for Graphviz."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WIDTH, _HEIGHT, _ROW, _GUTTER, _LETTERS = 290, 34, 50, 70, 42
 
 @dataclass(frozen=True)
 class Box:
-    """A kernel or a copy; with no device, one of the model's inputs or outputs."""
+    """A box is a kernel or a copy, or with no device, one of the model's inputs or outputs."""
 
     title: str
     detail: str
@@ -111,7 +111,7 @@ def svg(drawn: Sequence[Box]) -> str:
 
 
 def _edge(x0: int, y0: int, x1: int, y1: int) -> str:
-    """Straight down to the next box; otherwise through the gutter, clear of those between."""
+    """Draw an edge straight down to the next box, or through the gutter to a later one."""
     if x0 == x1 and y1 - y0 == _ROW:
         return f"M{x0 + _WIDTH // 2} {y0 + _HEIGHT}V{y1}"
     start, end = x0 + _WIDTH * (x1 > x0), x1 + _WIDTH * (x1 < x0)

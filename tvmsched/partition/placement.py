@@ -1,4 +1,4 @@
-"""Where each step of a compiled model runs, and why."""
+"""A placement says where each step of a compiled model runs, and why."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tvmsched.runtime.plan import Plan, Step, timeline
 
 @dataclass(frozen=True)
 class PlacedStep:
-    """A fused kernel, or a copy to `device`, which has no nodes."""
+    """A placed step is a fused kernel, or a copy to `device`, which has no nodes."""
 
     nodes: tuple[str, ...]
     operators: tuple[str, ...]
@@ -32,7 +32,7 @@ class PlacedStep:
 
     @property
     def seconds(self) -> float:
-        """Predicted. The first time that it is asked of a device, the device is measured."""
+        """Predict the step's time. The first time that this is asked, the device is measured."""
         return self._estimate()
 
 
@@ -51,7 +51,7 @@ def _placed(plan: Plan, step: Step, speeds: costs.Speeds) -> PlacedStep:
 
 
 class Placement(Sequence[PlacedStep]):
-    """The steps in the order that they start. It prints as a table."""
+    """A placement has the steps in the order that they start. It prints as a table."""
 
     def __init__(
         self, plan: Plan, source: Source, constraints: Constraints, speeds: costs.Speeds
@@ -72,7 +72,7 @@ class Placement(Sequence[PlacedStep]):
 
     @property
     def seconds(self) -> float:
-        """The predicted time of a call, in which devices may work at once."""
+        """Predict the time of a call, in which devices may work at once."""
         return max((span[3] for span in self._predicted_spans()), default=0.0)
 
     def _predicted_spans(self) -> list[Span]:
@@ -89,7 +89,7 @@ class Placement(Sequence[PlacedStep]):
 
     @property
     def pins(self) -> dict[str, str]:
-        """Each node's device, to edit and give as `pin=`. A pin that fell back is kept as given."""
+        """Return each node's device, to edit for `pin=`. A pin that fell back is kept as given."""
         return {name: device for name, (device, _) in self._entries().items()}
 
     def _entries(self) -> dict[str, tuple[str, str]]:

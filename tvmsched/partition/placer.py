@@ -1,4 +1,4 @@
-"""Says which devices each node may use, given the pins and the faults so far."""
+"""This module says which devices each node may use, given the pins and the faults so far."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Choice:
     reason: str
     is_pinned: bool
     faults: tuple[Fault, ...]
-    """What kept it off devices that it would have had."""
+    """These faults kept it off devices that it would have had."""
 
     @property
     def device(self) -> str:
@@ -29,7 +29,7 @@ class Choice:
 
 
 class Constraints:
-    """A request, resolved against the model's nodes and this machine's devices."""
+    """Constraints are a request, resolved against the model's nodes and this machine's devices."""
 
     def __init__(self, request: Request, nodes: Sequence[Origin], threads: Threads = None) -> None:
         matcher = Matcher(nodes)
@@ -87,7 +87,7 @@ class Placer:
         return self.choose(node).device
 
     def last_resort(self, node: Origin) -> str | None:
-        """Where it can go if the budgets of its options have no room."""
+        """Return the device that takes a node if the budgets of its options have no room."""
         choice, fallback = self.choose(node), self.constraints.fallback
         is_bound = self.constraints.request.budgets.keys() >= set(choice.options)
         if not fallback or choice.is_pinned or fallback in choice.options or not is_bound:
@@ -95,7 +95,7 @@ class Placer:
         return None if self._fault(fallback, node) else fallback
 
     def priced(self) -> list[str]:
-        """The devices that some node must choose between, so that their costs are needed."""
+        """List the devices that some node must choose between, so that their costs are needed."""
         found: dict[str, None] = {}
         for node in self.constraints.nodes:
             options = (*self.choose(node).options, *filter(None, [self.last_resort(node)]))
@@ -103,7 +103,7 @@ class Placer:
         return list(found)
 
     def explain(self, nodes: Sequence[Origin]) -> Choice:
-        """For nodes that share a device: the most telling reason, and all their faults."""
+        """Return the most telling reason why nodes share their device, and all their faults."""
         choices = list(map(self.choose, nodes))
         best = max(choices, key=lambda choice: (bool(choice.faults), choice.is_pinned))
         return replace(

@@ -1,4 +1,4 @@
-"""Checks `devices=`, `pin=` and `fallback=`, and finds the nodes that each pin means."""
+"""This module checks `devices=`, `pin=` and `fallback=`, and finds the nodes that a pin means."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cuts an FX graph into compiled segments, and the operators between them that PyTorch keeps."""
+"""This module cuts an FX graph into compiled segments, and the operators that PyTorch keeps."""
 
 from __future__ import annotations
 

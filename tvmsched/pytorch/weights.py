@@ -1,4 +1,4 @@
-"""Tells whether a weight is worth packing, and whether it has changed since.
+"""This module tells whether a weight is worth packing, and whether it has changed since.
 
 PyTorch's version counter misses a write through `.data` or NumPy, so this reads the memory: a
 kernel sums each page's words times random factors, and two pages agree by chance once in 2**32.

@@ -1,1 +1,1 @@
-"""Runs and stores compiled models. Nothing here imports the compiler."""
+"""This package runs and stores compiled models. Nothing here imports the compiler."""

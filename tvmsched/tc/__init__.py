@@ -1,4 +1,4 @@
-"""Operators in index notation: the language and the calls of Tensor Comprehensions.
+"""This package defines operators in index notation, with the calls of Tensor Comprehensions.
 
 matmul = tc.define('''
     def matmul(float(M, K) A, float(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }
@@ -62,7 +62,7 @@ def define(
     training: bool = False,
     backward: str | None = None,
 ) -> Any:
-    """An object with an Operator for each def of `source`, or the one that `name` names.
+    """Return an object with an Operator for each def of `source`, or the one that `name` names.
 
     `constants` are filled in as by `str.format`. With `training`, PyTorch tensors get gradients:
     from the def that `backward` names, or else derived ones.
@@ -94,7 +94,7 @@ def define(
 def assert_almost_equal(
     actual: Any, expected: Any, *inputs: Any, operations: int = 1, precision: float = 1e-7
 ) -> None:
-    """They may differ by `operations` roundings of the largest input."""
+    """Assert that two arrays differ by at most `operations` roundings of the largest input."""
     a, b, *given = map(foreign.to_numpy, (actual, expected, *inputs))
     largest = max((float(np.abs(x).max(initial=0)) for x in given), default=1.0)
     np.testing.assert_allclose(a, b, rtol=0, atol=operations * precision * largest)

@@ -1,4 +1,4 @@
-"""What can be tuned: a model, or a schedule with knobs."""
+"""A job is something that can be tuned: a model, or a schedule with knobs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Built:
     results: Sequence[np.ndarray]
     spaces: Mapping[str, knobs.Space]
     timed: Callable[[], Mapping[str, float]]
-    """Runs it once more, and gives the seconds in each workload."""
+    """This runs the job once more, and gives the seconds in each workload."""
 
 
 class Job(Protocol):
@@ -36,7 +36,7 @@ class Job(Protocol):
 @dataclass(frozen=True)
 class ModelJob:
     path: str
-    """Of a saved model."""
+    """This is the path of a saved model."""
     inputs: Sequence[np.ndarray]
     threads: Any
 
@@ -74,7 +74,7 @@ class TemplateJob:
             return operators.lower(*made), space
 
     def workload(self, device: str) -> str:
-        """It is known by the loops that it gives with its knobs left alone."""
+        """Name the workload by the loops that it gives with its knobs left alone."""
         if device not in self._workloads:
             target = devices.device(device)._describe() or hardware.host_cpu()
             self._workloads[device] = tuning.workload(repr(self._lowered({})[0]), target)

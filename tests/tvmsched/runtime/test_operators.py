@@ -202,9 +202,10 @@ def test_many_operators_and_targets_in_one_file(suffix, ts_device, tmp_path):
     assert call(older, "cpu", np.float32([3]), np.float32([4]), outputs=[np.float32([0])]) == [12]
 
 
-def test_format_version_1_opens(ts_device):
-    """The fixture has `_library`'s functions, with CPU code for SSE2. Never regenerate it."""
-    module = ts.load_module(Path(__file__).with_name("version1.tvml"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_format_opens(version, ts_device):
+    """A fixture has `_library`'s functions, with CPU code for SSE2. Never regenerate one."""
+    module = ts.load_module(Path(__file__).with_name(f"version{version}.tvml"))
     if ts_device.kind != "opencl" and hardware.host_machine() != "x86_64":
         with pytest.raises(ts.DeviceError, match="built for sse2"):
             _check_library(module, ts_device)

@@ -10,6 +10,7 @@ import pytest
 import tvmsched as ts
 from schedules import hardware
 from tests.nets import assert_close, python, reference, small_cnn
+from tests.tvmsched.test_sessions import Oracle, decoder
 from tvmsched.runtime.formats import build
 from tvmsched.runtime.host import native
 
@@ -81,7 +82,16 @@ def test_format_version_1_opens_with_its_request():
     assert model.costs["cpu:1"]["gflops"] == 7
 
 
-def test_free_sizes_stay_free_and_fixed_ones_fixed(tmp_path):
+def test_format_version_2_opens_with_its_state():
+    """The fixture is `test_sessions.decoder`, with its state. Never regenerate it."""
+    model = ts.load(Path(__file__).with_name("version2.tvms"))
+    oracle, session = Oracle(*decoder()), model.session()
+    for tokens in (2, 1):
+        oracle.step(session, tokens)
+    oracle.check_state(session)
+
+
+def test_symbolic_sizes_stay_symbolic_and_fixed_ones_fixed(tmp_path):
     net, proto = small_cnn(batch="n")
     x = net.random(2, 3, 32, 32)
     ts.compile(proto).save(tmp_path / "free.tvms")

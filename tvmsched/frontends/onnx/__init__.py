@@ -1,1 +1,1 @@
-"""ONNX: `reader` checks a file without TVM, and `importer` turns it into a Graph."""
+"""In the ONNX front end, `reader` checks a file without TVM and `importer` makes it a Graph."""

@@ -1,4 +1,4 @@
-"""Writes the nodes that wait, and the bodies of loops, as programs of their own."""
+"""This module writes the nodes that wait, and the bodies of loops, as programs of their own."""
 
 from __future__ import annotations
 

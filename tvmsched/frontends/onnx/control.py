@@ -1,4 +1,4 @@
-"""Rewrites If as the branch that is taken, and Scan as Loop."""
+"""This module rewrites If as the branch that is taken, and Scan as Loop."""
 
 from __future__ import annotations
 

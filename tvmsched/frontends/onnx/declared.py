@@ -1,4 +1,4 @@
-"""Reads what a model says of itself: the types of its outputs, and its metadata."""
+"""This module reads what a model says of itself: the types of its outputs, and its metadata."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes ONNX nodes in turn, as far as it can without running any.
+"""This module takes ONNX nodes in turn, as far as it can without running any.
 
 A node waits if it needs the value of a tensor that is computed, or an output of a node that waits.
 """

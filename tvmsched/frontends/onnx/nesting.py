@@ -1,4 +1,4 @@
-"""Imports a loop or a branch as a nested graph, if its shapes are the same however it runs.
+"""A loop or a branch is imported as a nested graph, if its shapes are the same however it runs.
 
 Any other is left to a continuation, which compiles its body for each set of shapes that it meets.
 """

@@ -1,4 +1,4 @@
-"""Makes the Graph of a model, or of a later subgraph of one, for a call."""
+"""This module makes the Graph of a model, or of a later subgraph of one, for a call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads and checks an ONNX model, and sets its weights aside on disk.
+"""This module reads and checks an ONNX model, and sets its weights aside on disk.
 
 The program that remains is the model with its nodes named and sorted, and with each large tensor
 an initializer that holds no data. Reading needs no TVM, so a cached model is quick to open.

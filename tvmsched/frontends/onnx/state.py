@@ -1,4 +1,4 @@
-"""Pairs a model's inputs with the outputs that replace them, and makes appending to one cheap.
+"""This module pairs inputs with the outputs that replace them, and makes appending cheap.
 
 State that a Concat appends to is stored with that axis first, and the model reads it through a
 transpose. Its old value is then a prefix of its new one, so a step writes only what is new.

@@ -1,4 +1,4 @@
-"""Folds batch norm into the convolution before it, or else into one multiply and add."""
+"""This pass folds batch norm into the convolution before it, or else into a multiply and add."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Says which runs of kernels to join, so that what passes between them can stay in cache.
+"""This pass says which runs of kernels to join, so that what they pass on can stay in cache.
 
 It only guesses from sizes. Where the schedules find otherwise, the parts run one after another.
 """

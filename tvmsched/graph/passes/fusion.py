@@ -1,9 +1,9 @@
-"""Groups operators into kernels.
+"""This module groups operators into kernels.
 
 A contraction takes the element-wise operators after it: bias, residual, activation. The rest join
-the kernel of their only reader, which gathers a layer norm or a GELU written out in parts. A view is
-copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Some runs of
-kernels are then joined, as `chains` says. Operators on different devices are never fused.
+the kernel of their only reader, which gathers a layer norm or a GELU written out in parts. A view
+is copied into every kernel that reads it, so a reshape or transpose is no kernel at all. Some runs
+of kernels are then joined, as `chains` says. Operators on different devices are never fused.
 """
 
 from __future__ import annotations

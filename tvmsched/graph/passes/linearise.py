@@ -1,4 +1,4 @@
-"""Fuses each body of a loop or a branch, and lays it out in line between markers.
+"""This module fuses each body of a loop or a branch, and lays it out in line between markers.
 
 What a loop carries or stacks, and what a branch gives, are variables: buffers that stores write.
 """

@@ -1,4 +1,4 @@
-"""Compiles whole functions for one target, once for each structure."""
+"""This module compiles whole functions for one target, once for each structure."""
 
 from __future__ import annotations
 

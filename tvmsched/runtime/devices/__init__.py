@@ -1,4 +1,4 @@
-"""Finds devices by name. A new kind is a subclass of `Device`, listed here."""
+"""This package finds devices by name. A new kind is a subclass of `Device`, listed here."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Connects to `tvmsched serve`, over TVM's RPC.
+"""This module connects to `tvmsched serve`, over TVM's RPC.
 
 TVM's calls block with no timeout, so a thread makes them, and is abandoned if one goes silent. A
 server takes only a few clients, so all of a process's models share a connection, and it is closed

@@ -1,4 +1,4 @@
-"""Compiles CUDA source, with whichever of nvcc and NVRTC suits the GPU and its driver.
+"""This module compiles CUDA source, with whichever of nvcc and NVRTC suits the GPU and its driver.
 
 TVM's own helper always asks for fast maths, which flushes small numbers to zero and gives `sin`
 and `pow` few right digits.

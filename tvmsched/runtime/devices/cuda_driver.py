@@ -1,4 +1,4 @@
-"""Calls NVIDIA's driver through ctypes, in each GPU's primary context, which PyTorch uses too.
+"""NVIDIA's driver is called through ctypes, in each GPU's primary context, as PyTorch's work is.
 
 TVM's CUDA runtime is not used: it needs libcudart, which nothing installs, it can't be loaded
 without TVM's compiler, and it launches kernels one by one.

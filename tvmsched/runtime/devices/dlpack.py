@@ -1,4 +1,4 @@
-"""Reads and writes DLPack's structures, which share a tensor's memory between libraries."""
+"""This module reads and writes DLPack's structures, by which libraries share a tensor's memory."""
 
 from __future__ import annotations
 

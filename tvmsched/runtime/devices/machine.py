@@ -1,4 +1,4 @@
-"""Describes the devices that a model may use: their threads, and which of them compete."""
+"""This module describes a model's devices: their threads, and which of them compete."""
 
 from __future__ import annotations
 

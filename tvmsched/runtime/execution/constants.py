@@ -1,4 +1,4 @@
-"""Loads and packs the constants that a plan's calls read."""
+"""This module loads and packs the constants that a plan's calls read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Follows a plan's continuation to the end of the model. Tensors stay on their devices."""
+"""This module follows a plan's continuation to the model's end. Tensors stay on their devices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Counts what a model keeps on a device, holds it to its budget, and shares it between plans."""
+"""What a model keeps on a device is counted, held to its budget, and shared between its plans."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Reads and writes the files that tvmsched stores. docs/formats.md specifies them."""
+"""This package reads and writes the files that tvmsched stores. docs/formats.md specifies them."""

@@ -1,4 +1,4 @@
-"""The one container for what tvmsched stores: JSON and byte strings, all under checksums.
+"""All that tvmsched stores is in one container, of JSON and byte strings under checksums.
 
 docs/formats.md specifies it.
 """
@@ -28,7 +28,7 @@ _CHUNK = 1 << 20
 
 
 class File:
-    """An open file, which stays readable if its name is removed or given to another."""
+    """This is an open file, which stays readable if its name is removed or given to another."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self.stream, self.name = stream, name
@@ -54,7 +54,7 @@ class File:
 
 @dataclass(frozen=True)
 class Blob:
-    """Bytes that stay in their file until needed.
+    """A blob is some bytes that stay in their file until they are needed.
 
     They are read, not mapped: a file that is overwritten under a mapping kills the process or
     changes the numbers, while here it fails the checksum.
@@ -97,7 +97,7 @@ def chunks(data: bytes | Blob) -> Iterator[bytes]:
 
 
 class Spool:
-    """Moves bytes out of memory, into a file with no name in the first folder that has room."""
+    """A spool moves bytes out of memory, into a nameless file in the first folder with room."""
 
     def __init__(self, folders: Sequence[Path | None]) -> None:
         self._folders = list(folders)
@@ -151,7 +151,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[str]:
-    """For another program to work in."""
+    """Make a temporary folder for another program to work in."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "room").write_bytes(bytes(_CHUNK))  # LLVM aborts if it can't write
@@ -191,7 +191,7 @@ def has_magic(file: File, start: int = 0) -> bool:
 
 
 def read(file: File, kind: str, newest: int, span: range | None = None) -> tuple[Any, list[Blob]]:
-    """The content and the blobs, once every byte of the file, or of `span`, has been checked."""
+    """Return the content and the blobs, having checked every byte of the file or of `span`."""
     span = range(file.size) if span is None else span
     if not has_magic(file, span.start):
         raise ModelError(f"{file.name} is not a tvmsched {kind}")

@@ -1,4 +1,4 @@
-"""Identifies the software that generates code, so that code made by any other is not reused."""
+"""This module identifies the software that generates code, so that no other's code is reused."""
 
 from __future__ import annotations
 

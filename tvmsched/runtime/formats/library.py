@@ -1,4 +1,4 @@
-"""Describes compiled operators as plain data, and reads and writes libraries of them.
+"""This module describes compiled operators as plain data, and reads and writes libraries of them.
 
 A file is what C programs link, such as a shared library, followed by our archive. Linkers and
 loaders ignore what follows; `load` reads only the archive. docs/formats.md specifies it.

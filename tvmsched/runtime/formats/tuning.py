@@ -1,4 +1,4 @@
-"""The tuning log: a line of JSON for each trial, only ever added to."""
+"""The tuning log has a line of JSON for each trial, and is only ever added to."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from tvmsched.runtime.formats.archive import as_path
 
 VERSION = 1
 Settings = dict[str, Mapping[str, Any]]
-"""The values of the knobs, by workload."""
+"""Settings are the values of the knobs, by workload."""
 
 
 @dataclass(frozen=True)
 class Trial:
     workload: str
-    """A hash of what is computed, and the hardware."""
+    """This is a hash of what is computed, and of the hardware."""
     config: Mapping[str, Any]
     seconds: float | None
     default_seconds: float | None
-    """Timed beside it. Both are None if it failed."""
+    """The default schedule was timed beside the trial. Both times are None if the trial failed."""
     is_winner: bool = False
-    """Whether it was right, and faster when it was timed again."""
+    """A winner gave the right answer, and was faster when it was timed again."""
     error: str = ""
 
     @property
@@ -95,7 +95,7 @@ def read(path: Path) -> list[Trial]:
 
 
 def append(path: Path, trials: Sequence[Trial]) -> None:
-    """In one write, so that processes can share a log. A line cut short spoils no other."""
+    """Append trials in one write, so that processes can share a log. A cut line spoils no other."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b", buffering=0) as stream:
@@ -109,7 +109,7 @@ def append(path: Path, trials: Sequence[Trial]) -> None:
 
 
 def settings(given: Any) -> Settings:
-    """From a log, a tuner's result, or what that gives as its `settings`."""
+    """Read the settings from a log, a tuner's result, or what that gives as its `settings`."""
     if isinstance(given, str | os.PathLike):
         return {name: trial.config for name, trial in winners(read(as_path(given))).items()}
     found = {} if given is None else getattr(given, "settings", given)

@@ -1,1 +1,1 @@
-"""Provides this machine's cores, threads, memory and native code to the rest of the runtime."""
+"""This package gives the runtime this machine's cores, threads, memory and native code."""

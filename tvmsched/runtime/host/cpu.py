@@ -1,4 +1,4 @@
-"""How many of this machine's cores to use."""
+"""This module decides how many of this machine's cores to use."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_THREADS = 1024
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, and that its container has time for."""
+    """Count the cores that this process may run on, and that its container has time for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

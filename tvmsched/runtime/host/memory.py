@@ -1,4 +1,4 @@
-"""Allocates the host's memory, and finds the address of an array."""
+"""This module allocates the host's memory, and finds the address of an array."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Links object code into the process and calls it, through the C interface of TVM's FFI.
+"""Object code is linked into the process and called through the C interface of TVM's FFI.
 
 The FFI's Python package would do the same, but it imports PyTorch wherever that is installed,
 which takes longer than everything else in loading a model.

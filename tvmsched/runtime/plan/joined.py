@@ -1,4 +1,4 @@
-"""Joins the plans of a model's subgraphs into one, to print, draw and time. It can't be run."""
+"""The plans of a model's subgraphs are joined into one to print, draw and time, but not to run."""
 
 from __future__ import annotations
 

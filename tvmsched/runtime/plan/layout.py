@@ -1,4 +1,4 @@
-"""Lays a plan's temporaries out in each device's arena, and adds up the memory that it needs."""
+"""This module lays a plan's temporaries out in each device's arena, and adds up its memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rewrites a plan's copies for inputs and results that lie on other devices than the host.
+"""This module rewrites a plan's copies for inputs and results that do not lie on the host.
 
 The compiler plans every call as if from the host and back, so one plan serves wherever the data is.
 """

@@ -1,4 +1,4 @@
-"""Describes what a model takes and gives, and checks that a call's arguments fit."""
+"""This module describes what a model takes and gives, and checks that a call's arguments fit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Says which calls a plan serves, and works out its sizes for each."""
+"""This module says which calls a plan serves, and works out its sizes for each."""
 
 from __future__ import annotations
 

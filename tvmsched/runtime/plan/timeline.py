@@ -1,4 +1,4 @@
-"""Deals a plan's steps out to threads, and says what waits for what and how long buffers live.
+"""A timeline deals a plan's steps out to threads, and has their waits and buffers' lifetimes.
 
 Each thread takes its own steps in the plan's order, so none can wait on one that waits on it.
 """

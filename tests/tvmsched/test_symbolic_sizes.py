@@ -1,4 +1,4 @@
-"""A model with free sizes is compiled once, and is right at every size or refuses it."""
+"""A model with symbolic sizes is compiled once, and is right at every size or refuses it."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,7 +80,7 @@ def test_images_of_any_size(any_cpu, compiles):
 
 
 def check_random_model(seed, **options):
-    """Every size is free. Those that the model depends on must be refused if they change."""
+    """Every size is symbolic. Those that the model depends on must be refused if they change."""
     net = RandomNet(seed)
     proto = net.model(*net.grow(4))
     for spec in proto.graph.input:
