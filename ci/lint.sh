@@ -4,3 +4,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+python ci/cycles.py

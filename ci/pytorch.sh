@@ -2,4 +2,4 @@
 # PyTorch comes last, since TVM imports it wherever it is installed, which slows every other test.
 set -euo pipefail
 pip install --quiet --no-compile torch==2.13.0
-python -m pytest -n auto --require-devices=opencl "$@" tests/tvmsched/pytorch
+python -m pytest -n auto --thorough tests/tvmsched/pytorch

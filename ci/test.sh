@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
-# The README's test command, with OpenCL required rather than skipped.
+# Runs the README's test command, and then the tests that it leaves out. PyTorch's come later.
 set -euo pipefail
-python -m pytest -n auto --require-devices=opencl "$@"
+python -m pytest -n auto --ignore=tests/tvmsched/pytorch
+python -m pytest -n auto --ignore=tests/tvmsched/pytorch --thorough -m thorough

@@ -1,8 +1,5 @@
 import math
 import os
-import time
-import zlib
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,56 +8,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 from schedules import hardware
+from tests.selection import CPUS
 
 pytest.register_assert_rewrite("tests.nets")
-
-
-_CPUS = ["avx512", "avx2", "neon", "tiny-caches"]
-_BEGAN = time.monotonic()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="every seed, on every kind of CPU")
-    parser.addoption(
-        "--seconds", type=float, default=math.inf, help="after these, skip the cases not yet begun"
-    )
-
-
-@pytest.hookimpl(trylast=True)  # after -k has chosen
-def pytest_collection_modifyitems(config, items):
-    """Each case runs on two of the four kinds of CPU, and other seeded tests on half the seeds."""
-
-    def is_kept(item):
-        if item.get_closest_marker("thorough"):
-            return False
-        given = getattr(item, "callspec", None)
-        if given and "any_cpu" in given.params:
-            cpu = given.params["any_cpu"]
-            case = item.name.replace(cpu, "").encode()
-            return (zlib.crc32(case) + _CPUS.index(cpu)) % 2 == 0
-        return not given or given.params.get("seed", 0) % 2 == 0
-
-    if not config.getoption("thorough"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
-        items[:] = filter(is_kept, items)
-    if config.getoption("seconds") < math.inf:
-        _first_cases_first(items)
-
-
-def _first_cases_first(items):
-    """In rounds, each with twice the cases of the last, so that a cut thins all tests alike."""
-    seen, rounds = Counter(), {}
-    for item in items:
-        seen[test := (item.path, item.originalname)] += 1
-        rounds[item] = (seen[test] - 1).bit_length() + bool(item.get_closest_marker("long"))
-    items.sort(key=lambda item: -1 if item.get_closest_marker("every_case") else rounds[item])
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    is_late = time.monotonic() - _BEGAN > item.config.getoption("seconds")
-    if is_late and not item.get_closest_marker("every_case"):
-        pytest.skip("out of time")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -71,6 +21,16 @@ def _session_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _typical_speeds(request, monkeypatch):
+    """Devices are not measured, so that no placement depends on how busy the machine is."""
+    from tvmsched.compiler.calibration import Calibrator
+    from tvmsched.partition import costs
+
+    if not request.node.get_closest_marker("calibrates"):
+        monkeypatch.setattr(Calibrator, "_speed", lambda *_: costs.TYPICAL_CPU)
+
+
 @pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     """An empty cache."""
@@ -78,7 +38,7 @@ def cache_dir(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture(params=_CPUS)
+@pytest.fixture(params=CPUS)
 def any_cpu(request, monkeypatch):
     """Schedule for each kind of CPU in turn.
 

@@ -12,14 +12,13 @@ from tvmsched.frontends.onnx.node import PARAMETERS
 TEXT = conformance.PAGE.read_text()
 
 
-@pytest.mark.every_case
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("operator", conformance.SUPPORTED)
-def test_node_cases(operator, pytestconfig):
+def test_node_cases(operator):
     refused = conformance.refused(operator)
     if f"onnx {onnx.__version__}," in TEXT:
         assert conformance.row(operator, refused) in TEXT.splitlines()
-    step = 1 if pytestconfig.getoption("thorough") else 4
-    for case in conformance.cases()[operator][::step] if PARAMETERS.get(operator) else ():
+    for case in conformance.cases()[operator] if PARAMETERS.get(operator) else ():
         if case.name.removeprefix("test_") not in refused:
             assert conformance.passes(case, constant_parameters=True)
 

@@ -221,6 +221,16 @@ def test_a_laptop_plans_for_a_gpu(tmp_path):
     assert model.costs["cuda:63"]["gflops"] == 9000
 
 
+@pytest.mark.calibrates
+@pytest.mark.requires_device("opencl")
+def test_identical_devices_cost_the_same(cache_dir):
+    net, y = chain()
+    figures = net.check(y, devices=["cpu:0", "cpu:1", "opencl"], threads=1).costs
+    assert figures["cpu:0"] == figures["cpu:1"] != figures["opencl:0"]
+    assert all(0 < value < np.inf for each in figures.values() for value in each.values())
+
+
+@pytest.mark.calibrates
 def test_measurements_are_cached_and_can_be_saved(cache_dir, monkeypatch, tmp_path):
     _, proto = small_cnn(batch="n")
     options = {"devices": ["cpu:0", "cpu:1"], "shapes": {"image": (1, 3, 32, 32)}}

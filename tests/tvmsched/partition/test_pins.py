@@ -90,7 +90,7 @@ def test_each_cpu_device_has_its_threads():
     assert _check(pin={"body": "cpu:1"}, threads={"cpu:0": 1, "cpu:1": 3}).threads == 1
 
 
-def test_free_sizes_have_a_placement_before_and_after_a_call():
+def test_symbolic_sizes_have_a_placement_before_and_after_a_call():
     net, proto = small_cnn(batch="n")
     model = ts.compile(proto, pin={"head": "cpu:1", "Flatten_5": "cpu:1"})
     assert sum(step.bytes_copied for step in model.placement) == 24 * 4

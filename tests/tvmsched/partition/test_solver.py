@@ -78,7 +78,7 @@ def profiled(name):
     return tasks, list(map(float, row.split("|")))
 
 
-@pytest.mark.skipif(not GRAPHS.exists(), reason="the profiled graphs are not here")
+@pytest.mark.skipif(not GRAPHS.exists(), reason="needs ../shared")
 @pytest.mark.parametrize("name", [path.stem for path in sorted(GRAPHS.glob("*.json"))])
 def test_profiled_graphs_reach_the_optimum(name, monkeypatch):
     tasks, optima = profiled(name)

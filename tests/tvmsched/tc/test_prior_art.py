@@ -74,7 +74,7 @@ ORACLES = {
 }
 
 
-@pytest.mark.skipif(not PROGRAMS.exists(), reason="the programs are not here")
+@pytest.mark.skipif(not PROGRAMS.exists(), reason="needs ../shared")
 @pytest.mark.parametrize("name", ORACLES)
 def test_as_written(name):
     rng = np.random.default_rng(0)
