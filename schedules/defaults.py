@@ -1,37 +1,38 @@
-"""The schedule that a tensor expression gets when nobody writes one."""
+"""This module lowers a tensor expression that has no schedule, as a model's kernel is lowered."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import te, tirx
-from tvm.tirx import ForKind, Var
+from tvm.tirx import ForKind, Stmt, Var
 
 import schedules.cpu
 import schedules.gpu
-from schedules import target
+from schedules import symbolic, target
+from schedules.cpu import intrinsics
 from schedules.hardware import Gpu
+from schedules.inline import Memory
 from schedules.loops import Loops, Phase, map_expressions
 from schedules.lowered import Lowered, Parameters
-from schedules.program import Argument
-from schedules.stages import emit
+from schedules.program import Argument, Program, allocate, to_nests
+from schedules.stages import extern
 from schedules.stages.schedule import Schedule, as_tensors
 from schedules.stages.stage import Stage
-from topi_ext import expr, tensors
+from topi_ext import expr, sizes, tensors
+from topi_ext.sizes.facts import assuming
 from tvmsched.errors import ScheduleError
-
-# Elements in a task of a one-dimensional loop.
-_CHUNK = 4096
 
 
 def default(outputs: Any, target: object = "llvm") -> DefaultSchedule:
-    """The schedule that a compiled model would get, for `ts.build` and `ts.lower`."""
+    """Return the schedule that a compiled model would get, for `ts.build` and `ts.lower`."""
     return DefaultSchedule(as_tensors(outputs), target)
 
 
 class DefaultSchedule:
-    """It is worked out on lowering, when the arguments say which tensors must be stored."""
+    """This schedule is worked out on lowering, when the arguments say what must be stored."""
 
     def __init__(self, outputs: Sequence[te.Tensor], given: object) -> None:
         self.target = target.parse(given)
@@ -43,101 +44,110 @@ class DefaultSchedule:
 
     def _lower(self, args: Sequence[object], name: str, binds: Mapping[te.Tensor, Var]) -> Lowered:
         parameters = Parameters(args, binds)
-        everything = tensors.producers_first(self._outputs)
-        parameters.require(self._outputs, everything)
-        is_plain = tensors.is_pure(self._outputs) and tensors.is_static(self._outputs) and not binds
-        if not is_plain:
-            stored = {op for op, _ in parameters.buffers}
-            return emit.lower(_by_stages(self._outputs, stored, self.target), args, name, binds)
+        ops = list(dict.fromkeys(x.op for x in tensors.producers_first(self._outputs)))
+        parameters.require(self._outputs, as_tensors(ops))
+        is_cpu, loops = self.target.kind == "cpu", Loops()
+        # Hand-written loops alone suit any target, and the code generator fits them to it.
+        is_scheduled = any(isinstance(op, te.ComputeOp) for op in ops)
+        kind = ("cpu" if is_cpu else "gpu") if is_scheduled else None
+        with assuming(may_guard=False) as known:
+            symbolic.declare(parameters, ops)
+            memory = _place(parameters, ops)
+            stored = {key: at.buffer for key, at in memory.items()}
+            for key, buffer in stored.items():
+                if key in parameters.buffers:
+                    loops.alias(buffer, parameters.buffers[key])
+                else:
+                    loops.allocate(buffer)
+            for step in _in_order(_program(parameters, ops, memory, is_cpu), ops, stored):
+                if isinstance(step, Program):
+                    self._write(loops, step, set(stored.values()))
+                    continue
+                body = extern.splice(step, parameters, stored)
+                loops.emit(map_expressions(body, intrinsics.functions) if kind == "cpu" else body)
+            body = symbolic.define(loops.finish(), parameters, is_cpu=kind == "cpu")
+        if known.guards:
+            raise ScheduleError(f"{name} can't be scheduled for all sizes: use te.create_schedule")
+        return parameters.finish(name, body, kind)
 
-        given = [tensor for tensor in everything if tensors.key(tensor) in parameters.buffers]
-        arguments = [Argument(x) for x in given if isinstance(x.op, te.PlaceholderOp)]
-        outputs = [x for x in given if not isinstance(x.op, te.PlaceholderOp)]
-        loops = Loops()
-
+    def _write(self, loops: Loops, program: Program, declared: set[Var]) -> None:
+        """Write each of a program's phases as a parallel loop or as a kernel."""
         if self.target.kind == "cpu":
-            scheduled = schedules.cpu.schedule(arguments, outputs, self.target.cpu)
+            phases = schedules.cpu.phases(program, self.target.cpu)
         else:
-            scheduled = schedules.gpu.schedule(arguments, outputs, Gpu(self.target.kind))
-        memory = scheduled.inputs + scheduled.outputs
-        for tensor, at in zip((*(x.tensor for x in arguments), *outputs), memory, strict=True):
-            loops.alias(at.buffer, parameters.buffers[tensors.key(tensor)])
-        for phase in scheduled.phases:
-            _write_phase(loops, phase, {at.buffer for at in memory})
-        body = loops.finish()
-        if scalars := {v: ours.astype(expr.dtype_of(v)) for v, ours in parameters.symbols.items()}:
-            body = map_expressions(body, lambda root: expr.substitute(root, scalars))
-        return parameters.finish(name, body, "cpu" if self.target.kind == "cpu" else "gpu")
+            phases = schedules.gpu.phases(program, Gpu(self.target.kind))
+        for phase in phases:
+            for buffer in phase.writes:
+                if buffer not in declared:
+                    loops.allocate(buffer)
+            if phase.on_gpu:
+                loops.emit(_launch(phase, self.target.kind))
+                continue
+            with loops.loop("task", phase.tasks, ForKind.PARALLEL) as task:
+                loops.emit(tirx.Bind(phase.task, task))
+                if phase.follows is not None:
+                    loops.emit(tirx.Bind(phase.follows, expr.index(0)))
+                for buffer in phase.scratch:
+                    loops.allocate(buffer)
+                loops.emit(phase.body)
 
 
-def _write_phase(loops: Loops, phase: Phase, declared: set[Var]) -> None:
-    for buffer in phase.writes:
-        if buffer not in declared:
-            loops.allocate(buffer)
-    if phase.on_gpu:
-        loops.emit(phase.body)
-        return
-    with loops.loop("task", phase.tasks, ForKind.PARALLEL) as task:
-        loops.emit(tirx.Bind(phase.task, task))
-        for buffer in phase.scratch:
-            loops.allocate(buffer)
-        loops.emit(phase.body)
+def _launch(phase: Phase, kind: str) -> Stmt:
+    """Return a phase's kernel with its true number of blocks."""
+    kernel, body, blocks = phase.body, phase.body.body, expr.index(phase.tasks)
+    if kind == "cuda" and not sizes.at_least(phase.tasks, 1):
+        # TVM's runtime launches one block when it is asked for none.
+        body = tirx.IfThenElse(kernel.node.var < blocks, body, None)
+    return tirx.AttrStmt(kernel.node, kernel.attr_key, blocks, body)
 
 
-def _by_stages(
-    outputs: Sequence[te.Tensor], stored: set[te.tensor.Operation], where: target.Target
-) -> Schedule:
-    """For sizes that only the call decides, and for loops written by hand."""
-    schedule = Schedule(outputs)
-    stages = schedule.stages
-    reads = [x.op for stage in stages for x in _reads(stage)]
-    stored = stored | {x.op for s in stages if isinstance(s.op, te.ExternOp) for x in s.op.inputs}
-    for stage in stages:
-        if not isinstance(stage.op, te.ComputeOp):
-            continue
-        is_cheap = reads.count(stage.op) == 1 or tensors.is_view(stage.op.output(0))
-        if is_cheap and not stage.op.reduce_axis and stage.op not in stored:
-            stage.compute_inline()
-        elif where.kind == "cpu":
-            _for_cpu(schedule, stage, where.cpu.lanes(4))
-        else:
-            _for_gpu(stage)
-    return schedule
+def _place(parameters: Parameters, ops: Sequence[Any]) -> dict[tensors.Key, Memory]:
+    """Return memory for the arguments, the operands of externs, and what bounds a reduction."""
+    externs = [op for op in ops if isinstance(op, te.ExternOp)]
+    needed = [x for op in ops for x in (op.inputs if op in externs else tensors.bounding(op))]
+    keys = {*parameters.buffers, *map(tensors.key, [*needed, *as_tensors(externs)])}
+    memory = {key: allocate(x.name, x) for x in as_tensors(ops) if (key := tensors.key(x)) in keys}
+    for key, buffer in parameters.buffers.items():
+        if buffer.strides and key in memory:
+            steps = zip(buffer.shape, buffer.strides, strict=True)
+            # An opaque size keeps the schedules from dividing the buffer into whole rows.
+            span = sizes.opaque(sum(((n - 1) * step for n, step in steps), expr.index(1)))
+            flat = expr.buffer(buffer.name, span, str(buffer.dtype))
+            memory[key] = replace(memory[key], buffer=flat, strides=tuple(buffer.strides))
+    return memory
 
 
-def _reads(stage: Stage) -> list[te.Tensor]:
-    formulas = tensors.formulas(stage.op) if isinstance(stage.op, te.ComputeOp) else ()
-    return [node.args[0] for node in expr.walk(*formulas) if tensors.is_read(node)]
+def _program(
+    parameters: Parameters, ops: Sequence[Any], memory: Mapping[tensors.Key, Memory], is_cpu: bool
+) -> Program:
+    """Return the nests of all the compute ops, which take what externs write as inputs."""
+    kept = [x for x in as_tensors(ops) if tensors.key(x) in memory]
+    arguments = [Argument(x) for x in kept if not isinstance(x.op, te.ComputeOp)]
+    outputs = [x for x in kept if isinstance(x.op, te.ComputeOp)]
+    program = to_nests(arguments, outputs, free_layout=False, pack_rows=is_cpu, placed=memory)
+    given = {at.buffer: key[0] for key, at in memory.items() if key in parameters.buffers}
+    inputs = [x for x, op in given.items() if isinstance(op, te.PlaceholderOp)]
+
+    def aliases(output: Var) -> Iterator[Var]:
+        for each in inputs if output in given else ():
+            a, b = expr.size_of(each), expr.size_of(output)
+            if each.dtype == output.dtype and (not sizes.is_fixed(a, b) or a == b):
+                yield each
+
+    nests = [replace(x, aliases=frozenset(aliases(x.buffer))) for x in program.nests]
+    return replace(program, nests=nests)
 
 
-def _for_gpu(stage: Stage) -> None:
-    axes, reducing = stage.op.axis, stage.op.reduce_axis
-    if reducing and not axes:
-        stage.bind(stage.split(stage.fuse(*reducing), Gpu.threads)[1], "threadIdx.x")
-        return
-    block, thread = stage.split(stage.fuse(*axes), Gpu.threads)
-    stage.bind(block, "blockIdx.x")
-    stage.bind(thread, "threadIdx.x")
-
-
-def _for_cpu(schedule: Schedule, stage: Stage, lanes: int) -> None:
-    op = stage.op
-    if not op.axis:
-        return
-    *outer, last = op.axis
-    if op.reduce_axis:
-        reads = [x for x in expr.walk(*op.body) if tensors.is_read(x)]
-        is_across = all(last.var not in expr.variables(*x.args[1:-1]) for x in reads)
-        is_even = last.var not in expr.variables(*tensors.formulas(op)[len(op.body) :])
-        if not (is_across and is_even):
-            stage.parallel(stage.fuse(*op.axis))
-            return
-        lanes *= 4  # independent sums
-    block, lane = stage.split(last, min(lanes, expr.constant(last.dom.extent) or lanes))
-    stage.vectorize(lane)
-    stage.parallel(stage.fuse(*outer) if outer else stage.split(block, _CHUNK // lanes)[0])
-    if op.reduce_axis:
-        sums = schedule[as_tensors(schedule.cache_write(op, "local"))[0]]
-        sums.compute_at(stage, block if outer else stage.leaf_iter_vars[1])
-        sums.reorder(*sums.op.reduce_axis, sums.op.axis[-1])
-        sums.vectorize(sums.op.axis[-1])
+def _in_order(
+    program: Program, ops: Sequence[Any], stored: Mapping[tensors.Key, Var]
+) -> Iterator[Program | te.ExternOp]:
+    """Yield each extern after the nests that it waits for, and then the other nests."""
+    nests = program.nests
+    for op in (x for x in ops if isinstance(x, te.ExternOp)):
+        needed = {stored[tensors.key(x)] for x in op.inputs}
+        stop = max((i for i, nest in enumerate(nests, 1) if nest.buffer in needed), default=0)
+        first, nests = nests[:stop], nests[stop:]
+        later = expr.loads(*(root for nest in nests for root in nest.expressions))
+        yield replace(program, nests=first, read_later=frozenset(x.source for x in later))
+        yield op
+    yield replace(program, nests=nests)

@@ -76,7 +76,8 @@ class _Sum:
         left = _Sum(self.constant if carry is None else 0, rest)
         if left.is_within(divisor):
             return quotient, left
-        bounds = left.bounds and (left.bounds[0] // divisor, left.bounds[1] // divisor)
+        positive = sizes.maximum(divisor, 1)
+        bounds = left.bounds and (left.bounds[0] // positive, left.bounds[1] // positive)
         value, by = left.value, expr.index(divisor)
         remainder = _Sum.of(tirx.FloorMod(value, by), (0, divisor - 1), left)
         return quotient.plus(_Sum.of(tirx.FloorDiv(value, by), bounds)), remainder
@@ -134,7 +135,7 @@ class Analyzer:
             return a.plus(b, 1 if kind is tirx.Add else -1).rejoined()
         if kind is tirx.Mul and not (a.terms and b.terms):
             return _Sum().plus(*((a, b.constant) if a.terms else (b, a.constant)))
-        if kind in (tirx.FloorDiv, tirx.FloorMod) and not b.terms and sizes.at_least(b.constant, 1):
+        if kind in (tirx.FloorDiv, tirx.FloorMod) and not b.terms and sizes.is_divisor(b.constant):
             return a.divided(b.constant)[kind is tirx.FloorMod]
         return _Sum.of(kind(a.value, b.value), None)
 

@@ -22,8 +22,12 @@ class Memory:
     buffer: Var
     shape: tuple[sizes.Extent, ...]
     order: tuple[int, ...]
+    strides: tuple[Expr, ...] = ()
+    """If `binds` gave strides, they place the elements instead of `order`."""
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
+        if self.strides:
+            return sum((i * x for i, x in zip(indices, self.strides, strict=True)), expr.index(0))
         return expr.ravel([indices[i] for i in self.order], [self.shape[i] for i in self.order])
 
 
@@ -69,7 +73,7 @@ class Inliner(Translator):
         identities = [exact_identity(each) for each in combiner.identity_element]
         if any(sizes.same(extent, 0) for extent in tensors.extents(node.axis)):
             return identities[node.value_index]
-        axes = self._open(node.axis, values := dict(values))
+        axes, limits = self._open(node.axis, values := dict(values))
 
         # Sums of half floats lose too much if they accumulate in half floats.
         widen = expr.dtype_of(node) == "float16" and is_plain_addition(combiner.result[0])
@@ -97,16 +101,21 @@ class Inliner(Translator):
         names = dict(zip((*combiner.lhs, *combiner.rhs), (*results, *operands), strict=True))
         updates = tuple(expr.substitute(update, names) for update in combiner.result)
         parts = axes, sources, tuple(identities), results, operands, updates
-        self.reduction = Reduction(*parts, is_ordered=tensor.op.tag == nn.IN_ORDER)
+        self.reduction = Reduction(*parts, is_ordered=tensor.op.tag == nn.IN_ORDER, limits=limits)
         self.reduced = tensor
         return results[node.value_index].astype(expr.dtype_of(node))
 
-    def _open(self, domains: Sequence[tirx.IterVar], values: dict[Var, Expr]) -> tuple[Axis, ...]:
-        axes = []
+    def _open(
+        self, domains: Sequence[tirx.IterVar], values: dict[Var, Expr]
+    ) -> tuple[tuple[Axis, ...], tuple[Expr, ...]]:
+        """Return a reduction's axes and its limits, and add its positions to `values`."""
+        axes, limits = [], []
         for domain, extent in zip(domains, tensors.extents(domains), strict=True):
             values[domain.var] = self.index(domain.dom.min, values)
             if not sizes.same(extent, 1):
                 axes.append(axis := Axis.new("k", extent))
                 self._analyzer.assume(axis.var, extent)
                 values[domain.var] += axis.var
-        return tuple(axes)
+                if sizes.from_tir(domain.dom.extent) is None:
+                    limits.append(tirx.LT(axis.var, self.index(domain.dom.extent, values)))
+        return tuple(axes), tuple(limits)

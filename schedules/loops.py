@@ -49,10 +49,7 @@ def with_sizes(body: Stmt, slot_of: Callable[[Extent], int]) -> Stmt:
     """Have it load the free sizes that it mentions."""
     loops = Loops()
     for var in sizes.variables(body):
-        # The bound lets a division ignore signs. TVM sees none in a value that has a load in it.
-        value = loops.let("loaded", expr.load(SIZES, slot_of(size := sizes.from_tir(var))))
-        least = next((n for n in (1, 0) if sizes.at_least(size, n)), None)
-        loops.emit(tirx.Bind(var, value if least is None else tirx.max(value, least)))
+        loops.define_size(var, expr.load(SIZES, slot_of(sizes.from_tir(var))))
     loops.emit(body)
     return loops.finish()
 
@@ -134,6 +131,13 @@ class Loops:
         var = Var(name, value.ty)
         self.emit(tirx.Bind(var, value))
         return var
+
+    def define_size(self, var: Var, value: Expr) -> None:
+        """Bind the variable that stands for a symbolic size to its value."""
+        # The bound lets a division ignore signs. TVM sees none in a value that has a load in it.
+        value = self.let("loaded", value)
+        least = next((n for n in (1, 0) if sizes.at_least(sizes.from_tir(var), n)), None)
+        self.emit(tirx.Bind(var, value if least is None else tirx.max(value, least)))
 
     def local(self, name: str, size: int, dtype: str) -> Var:
         """A small array on the stack; in registers, if all its indices end up constant."""

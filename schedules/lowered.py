@@ -142,7 +142,8 @@ class Parameters:
         return loops.alias(expr.buffer(buffer.name, size, str(buffer.dtype)), buffer), strides
 
     def finish(self, name: str, body: Stmt, kind: str | None = None) -> Lowered:
-        lowered = Lowered(name, self.list, body, kind)
+        """Return the function, having given a value to each user's variable that `body` uses."""
+        loops = Loops()
         known = {each.var for each in self.list} | set(self.symbols.values())
 
         def thread(axis: tirx.IterVar) -> None:
@@ -150,6 +151,9 @@ class Parameters:
 
         tvm_ffi.structural_walk(body, (tirx.IterVar, thread))
         for var in tirx.analysis.undefined_vars(body):
-            if var not in known:
+            if var in self.symbols:
+                loops.emit(tirx.Bind(var, self.symbols[var].astype(expr.dtype_of(var))))
+            elif var not in known:
                 raise ScheduleError(f"the variable {var.name} is missing from the arguments")
-        return lowered
+        loops.emit(body)
+        return Lowered(name, self.list, loops.finish(), kind)

@@ -80,6 +80,8 @@ class Reduction:
     operands: tuple[Var, ...]
     updates: tuple[Expr, ...]
     is_ordered: bool = False
+    limits: tuple[Expr, ...] = ()
+    """Each ragged axis has a test `var < length` here, and its extent only stands for that."""
 
     def combine(self, running: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
         values = dict(zip(self.results, running, strict=True))
@@ -115,6 +117,8 @@ class Nest:
     offset: Expr
     value: Expr
     reduction: Reduction | None = None
+    aliases: frozenset[Var] = frozenset()
+    """A caller may pass the memory of any of these inputs as `buffer` too."""
 
     @property
     def reduce_axes(self) -> tuple[Axis, ...]:
@@ -123,7 +127,21 @@ class Nest:
     @property
     def is_ordered(self) -> bool:
         """Whether its reduction may be neither reordered nor split."""
-        return bool(self.reduction and self.reduction.is_ordered)
+        return bool(self.reduction and (self.reduction.is_ordered or self.limits))
+
+    @property
+    def is_in_place(self) -> bool:
+        """Return whether an element may overwrite its input, and so must be computed only once."""
+        return bool(self.aliases) and any(x.source in self.aliases for x in expr.loads(self.value))
+
+    @property
+    def limits(self) -> tuple[Expr, ...]:
+        return self.reduction.limits if self.reduction else ()
+
+    def length(self, axis: Axis, where: Mapping[Var, Index]) -> Index:
+        """Return how many steps a reduction's axis takes for the element at `where`."""
+        lengths = (tirx.max(x.b, 0) for x in self.limits if x.a.same_as(axis.var))
+        return next((expr.substitute(x, where) for x in lengths), axis.extent)
 
     @property
     def sources(self) -> tuple[Expr, ...]:
@@ -131,7 +149,7 @@ class Nest:
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (*self.sources, self.value)
+        return (*self.sources, *self.limits, self.value)
 
     @property
     def is_fixed(self) -> bool:
@@ -157,7 +175,9 @@ class Nest:
 
     def map(self, change: Callable[[Expr], Expr]) -> Nest:
         reduction = self.reduction and replace(
-            self.reduction, sources=tuple(change(source) for source in self.sources)
+            self.reduction,
+            sources=tuple(map(change, self.sources)),
+            limits=tuple(map(change, self.limits)),
         )
         return replace(self, value=change(self.value), reduction=reduction)
 
@@ -215,10 +235,10 @@ def _next_split(nest: Nest) -> tuple[Axis, Extent] | None:
     for node in expr.walk(*nest.expressions):
         if isinstance(node, expr.DIVISIONS) and (divisor := sizes.from_tir(node.b)) is not None:
             for var, step in expr.linear(node.a).strides.items():
-                if var not in axes or not sizes.at_least(step, 1):
+                if var not in axes or not sizes.is_divisor(step):
                     continue
                 factor = sizes.exact_quotient(divisor, step)
-                if factor is None or sizes.same(factor, 1) or not sizes.at_least(factor, 1):
+                if factor is None or sizes.same(factor, 1) or not sizes.is_divisor(factor):
                     continue
                 rest = sizes.exact_quotient(axes[var].extent, factor)
                 if rest is not None and not sizes.same(rest, 1):

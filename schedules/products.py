@@ -53,7 +53,7 @@ def few_rows(reduction: Reduction | None, axes: Sequence[Axis]) -> Axis | None:
 def match(nest: Nest, constants: Collection[Var], *, pack_rows: bool = False) -> Product | None:
     """With `pack_rows`, `few_rows` become the columns."""
     factors = nest.reduction.factors if nest.reduction and nest.reduce_axes else None
-    if factors is None or expr.dtype_of(factors[0]) == "bool":
+    if factors is None or nest.limits or expr.dtype_of(factors[0]) == "bool":
         return None
     best, best_rank = None, (False, False, False, False)
     rows = few_rows(nest.reduction, nest.axes) if pack_rows else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import te
@@ -46,6 +46,8 @@ class Program:
     outputs: list[Memory]
     constants: frozenset[Var]
     nests: list[Nest]
+    read_later: frozenset[Var] = frozenset()
+    """These buffers must be stored whole, as the outputs are, for nests that run afterwards."""
 
     def unchanging(self) -> set[Var]:
         """The constants, and what is computed from them alone."""
@@ -72,12 +74,18 @@ def to_nests(
     *,
     free_layout: bool,
     pack_rows: bool = False,
+    placed: Mapping[tensors.Key, Memory] | None = None,
 ) -> Program:
     """Inline what can be inlined. With `free_layout`, outputs need not be row-major.
 
-    With `pack_rows`, a product of `few_rows` has them last in memory.
+    With `pack_rows`, a product of `few_rows` has them last in memory. `placed` has the inputs and
+    outputs whose memory the caller has chosen.
     """
-    inputs = [allocate(f"in{i}", each.tensor, each.order) for i, each in enumerate(arguments)]
+    placed = placed or {}
+    inputs = [
+        placed.get(tensors.key(each.tensor)) or allocate(f"in{i}", each.tensor, each.order)
+        for i, each in enumerate(arguments)
+    ]
     given = {tensors.key(each.tensor): at for each, at in zip(arguments, inputs, strict=True)}
     constants = frozenset(
         at.buffer for each, at in zip(arguments, inputs, strict=True) if each.constant
@@ -91,7 +99,7 @@ def to_nests(
         for tensor in storage.stored:
             name = tensors.key(tensor)
             if tensors.is_empty(tensor):
-                memory[name] = allocate("empty", tensor)
+                memory[name] = placed.get(name) or allocate("empty", tensor)
                 continue
             formula = Inliner(tensor, memory, storage.mentions)
             if name in row_major:
@@ -101,7 +109,7 @@ def to_nests(
             else:
                 fastest = _fastest_axis(formula, constants, pack_rows)
             order = sorted(range(tensor.ndim), key=lambda i: i == fastest)
-            memory[name] = at = allocate(f"t{len(nests)}", tensor, order)
+            memory[name] = at = placed.get(name) or allocate(f"t{len(nests)}", tensor, order)
             nests.append(_nest(formula, at))
             reduced = formula.reduced
             if reduced is not None and tensors.key(reduced) != name and _is_scrambled(nests[-1]):

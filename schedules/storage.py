@@ -71,7 +71,7 @@ def plan_storage(outputs: Sequence[te.Tensor], forced: Collection[Key] = ()) -> 
     storage = Storage([], Counter(), {})
     for tensor in reversed(producers_first(outputs)):
         name = key(tensor)
-        if isinstance(tensor.op, te.PlaceholderOp) or not (name in demands or name in always):
+        if not isinstance(tensor.op, te.ComputeOp) or not (name in demands or name in always):
             continue
         size = sizes.typical(math.prod(shape_of(tensor)))
         if name in always or _needs_memory(tensor, size, demands[name], reducing):

@@ -12,7 +12,7 @@ from tvm import ir, te, tirx
 from tvm.tirx import Expr, Var
 
 from schedules.indices import Analyzer
-from topi_ext import expr, tensors
+from topi_ext import expr, sizes, tensors
 
 Values = Mapping[Var, Expr]
 
@@ -63,7 +63,7 @@ class Translator(abc.ABC):
         if type(node) is tirx.IntImm:
             return expr.index(node.value)
         if type(node) is Var:
-            return values.get(node, node).astype(expr.INDEX)
+            return _value(node, values).astype(expr.INDEX)
         if _counts_positions(node):
             parts = [self.index(child, values) for child in expr.children(node)]
             return parts[0] if type(node) is tirx.Cast else expr.rebuild(node, parts)
@@ -71,7 +71,7 @@ class Translator(abc.ABC):
 
     def translate(self, node: Expr, values: Values) -> Expr:
         if type(node) is Var:
-            return values.get(node, node).astype(expr.dtype_of(node))
+            return _value(node, values).astype(expr.dtype_of(node))
         if tensors.is_read(node):
             tensor, *indices = node.args
             return self._read(tensor, [self.index(each, values) for each in indices])
@@ -106,6 +106,13 @@ class Translator(abc.ABC):
         if isinstance(node, expr.DIVISIONS) and not expr.is_float(node):
             return type(node.b) is tirx.IntImm
         return True
+
+
+def _value(var: Var, values: Values) -> Expr:
+    """Return what a variable stands for. A `te.var` that is a size becomes an index."""
+    if var in values:
+        return values[var]
+    return var if (size := sizes.from_tir(var)) is None else expr.index(size)
 
 
 def _counts_positions(node: Expr) -> bool:

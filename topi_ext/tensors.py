@@ -77,15 +77,6 @@ def is_pure(outputs: Sequence[te.Tensor]) -> bool:
     )
 
 
-def is_static(outputs: Sequence[te.Tensor]) -> bool:
-    """Whether the size of every tensor and of every reduction is a constant."""
-    return all(
-        expr.constant(size) is not None
-        for tensor in producers_first(outputs)
-        for size in (*tensor.shape, *(x.dom.extent for x in getattr(tensor.op, "reduce_axis", ())))
-    )
-
-
 def free_sizes(outputs: Sequence[te.Tensor]) -> list[tirx.Var]:
     return sizes.variables(*(part for x in producers_first(outputs) for part in (x.op, x.shape)))
 
@@ -97,11 +88,13 @@ def formulas(op: te.tensor.Operation) -> list[Expr]:
 
 def inputs_of(op: te.tensor.Operation) -> list[te.Tensor]:
     """Unlike TVM's `input_tensors`, this includes those that only bound a reduction."""
-    given = list(op.input_tensors)
-    if isinstance(op, te.ComputeOp):
-        bounds = formulas(op)[len(op.body) :]
-        given += [node.args[0] for node in expr.walk(*bounds) if is_read(node)]
-    return given
+    return [*op.input_tensors, *bounding(op)]
+
+
+def bounding(op: te.tensor.Operation) -> list[te.Tensor]:
+    """Return the tensors that the bounds of an operation's reduction read."""
+    bounds = formulas(op)[len(op.body) :] if isinstance(op, te.ComputeOp) else ()
+    return [node.args[0] for node in expr.walk(*bounds) if is_read(node)]
 
 
 def is_view(tensor: te.Tensor) -> bool:

@@ -53,7 +53,7 @@ _Run = tuple[list[Phase], int] | None
 
 class _Chooser:
     def __init__(self, program: Program, cpu: Cpu, exact: bool) -> None:
-        self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs}
+        self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs} | program.read_later
         self._nests = nests = [lower_maths(nest) for nest in _products_last(program.nests)]
         self._merged = [merge_contiguous(nest) for nest in nests]
         self._products = [match(x, program.constants, pack_rows=True) for x in self._merged]

@@ -145,10 +145,16 @@ class _Multiply:
         self.block_panels = _remaining(self.panel_count, self.first_panel, tiles.block_panels)
 
         # Sums wait in scratch between blocks of k, for an epilogue that would spill them, and
-        # where a free size says how many columns are real.
+        # where a free size says how many columns are real or which rows are yet to be stored.
+        self.skips = product.nest.is_in_place and not is_fixed(self.run)
         self.pitch = tiles.block_panels * tiles.width
         self.staging: Var | None = None
-        if self.k_blocks > 1 or vector.is_long(product.nest.value) or not is_fixed(self.n):
+        if (
+            self.k_blocks > 1
+            or vector.is_long(product.nest.value)
+            or not is_fixed(self.n)
+            or self.skips
+        ):
             size = tiles.block_tiles * tiles.rows * self.pitch
             self.staging = self.loops.scratch("sums", size, self.dtype)
 
@@ -290,7 +296,8 @@ class _Multiply:
         for columns in _panels(loops, block, self.n, self.pitch):
             with loops.loop("tile", self.block_tiles) as tile:
                 run, top, height = (loops.let("top", each) for each in self._span(tile))
-                with loops.loop("row", height) as i:
+                due = (self.first_tile + tile) % self.tiles_per_run * height
+                with loops.loop("row", height) as i, loops.only_if([top + i >= due] * self.skips):
                     for j in loops.vectors(columns, lanes):
                         total = expr.load(self.staging, self._staged(tile, i, j))
                         self._store(self._row(run, top + i), j, total)

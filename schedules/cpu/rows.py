@@ -65,8 +65,10 @@ class Member:
         if not expr.variables(rest).isdisjoint(axis.var for axis in rows):
             return None
         # Unguarded, an offset is in bounds in the first row and the last, so within its row.
-        guarded = expr.variables(*expr.guards(*self.nest.expressions))
-        if guarded.isdisjoint(axis.var for axis in rows):
+        roots = self.nest.expressions
+        guarded = expr.variables(*expr.guards(*roots), *self.nest.limits)
+        tests = (x.args[0] for x in expr.walk(*roots) if expr.is_call(x, "prim.if_then_else"))
+        if guarded.isdisjoint(axis.var for axis in rows) and all(map(expr.is_positional, tests)):
             return rest
         analyzer = analyzer_over((*self.nest.axes, *self.nest.reduce_axes))
         return rest if analyzer.is_within(rest, expr.index(size)) else None
@@ -119,7 +121,7 @@ def between_products(
     *before, last = nests
     written = {nest.buffer for nest in before}
     main = next((x for x in expr.loads(*last.sources) if x.source in written), None)
-    if main is None:
+    if main is None or last.is_in_place:
         return None
     axes = sorted(last.axes, key=lambda axis: -(expr.stride(main, axis.var) or 0))
     last = last.with_axes(axes, last.reduce_axes)
@@ -149,15 +151,15 @@ def align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[Member] | None:
 
 
 class _Band:
-    """The rows go in equal blocks of at most `most`. The last block steps back to fit."""
+    """The rows go in equal blocks of at most `most`. The last steps back, or else is shorter."""
 
     def __init__(
         self, members: Sequence[Member], cpu: Cpu, needed_later: set[Var], most: int
     ) -> None:
         self._members, self._cpu, self._loops = members, cpu, Loops()
         self._groups, self._length = volume(members[0].outer), members[0].row.extent
-        self._height = ceil_div(self._length, ceil_div(self._length, most)) if most > 1 else 1
         self._blocks = ceil_div(self._length, most)
+        self._height = ceil_div(self._length, sizes.maximum(self._blocks, 1)) if most > 1 else 1
         self._writes = [x.nest.buffer for x in members if x.nest.buffer in needed_later]
         self._private = self._scratch()
 
@@ -176,21 +178,30 @@ class _Band:
             homes[buffer] = spare[0] if spare else self._loops.scratch("rows", size, dtype)
         return homes
 
-    def _top(self, block: Expr) -> Expr:
+    def _top(self, block: Expr, height: Extent) -> Expr:
         if sizes.same(self._blocks * self._height, self._length):
             return block * self._height
-        last = tirx.max(expr.index(self._length - self._height), 0)
+        last = tirx.max(expr.index(self._length - height), 0)
         return tirx.min(block * self._height, last)
+
+    def _heights(self) -> list[tuple[Extent, Extent]]:
+        """Return how many blocks have each height. Rows that may be overwritten go only once."""
+        last = sizes.maximum(self._length - (self._blocks - 1) * self._height, 0)
+        is_even = sizes.same(self._blocks * self._height, self._length)
+        if is_even or not any(member.nest.aliases for member in self._members):
+            return [(1, self._height)]
+        return [(self._blocks - 1, self._height), (1, last)]
 
     def phase(self, is_serial: bool) -> Phase:
         loops, count = self._loops, self._groups * self._blocks
         task = loops.variable("task", tasks := 1 if is_serial else count)
         with loops.loop("block", count if is_serial else 1) as step:
             group, block = expr.unravel(step if is_serial else task, (0, self._blocks))
-            top = loops.variable("top", self._length - self._height + 1)
-            loops.emit(tirx.Bind(top, self._top(block)))
-            for member in self._members:
-                vector.emit(loops, member.block(group, top, self._height, self._private), self._cpu)
+            for height in loops.cases(block, self._heights()):
+                top = loops.variable("top", self._length - height + 1)
+                loops.emit(tirx.Bind(top, self._top(block, height)))
+                for member in self._members:
+                    vector.emit(loops, member.block(group, top, height, self._private), self._cpu)
         return loops.phase(task, tasks, *self._writes)
 
     def with_products(self, constants: Collection[Var]) -> Phase | None:
@@ -217,7 +228,7 @@ class _Band:
             steps.append(multiplying)
         first, end = (x * self._blocks // expr.index(parts) for x in (part, part + 1))
         with loops.loop("block", end - first) as step:
-            loops.emit(tirx.Bind(top, self._top(first + step)))
+            loops.emit(tirx.Bind(top, self._top(first + step, self._height)))
             for each in steps:
                 if isinstance(each, Phase):
                     loops.include(each)

@@ -140,6 +140,15 @@ def _overlapping(
         yield tirx.min(block * length, end) if length > 1 else block, length
 
 
+def _shrinking(loops: Loops, extent: Extent, lengths: Sequence[int]) -> Iterator[tuple[Expr, int]]:
+    """Cover a symbolic size with as many blocks of each length as fit, the longest first."""
+    done, end = expr.index(0), expr.index(extent)
+    for length in lengths:
+        with loops.loop("block", (end - done) // length) as block:
+            yield done + block * length, length
+        done = end // length * length
+
+
 def _last_two(nest: Nest) -> tuple[Axis, ...]:
     return (Axis.new("unit", 1), Axis.new("unit", 1), *nest.axes)[-2:]
 
@@ -149,7 +158,9 @@ def tile_shape(nest: Nest, lanes: int) -> tuple[int, int]:
     if nest.reduce_axes:
         height, vectors = knobs.choose("tile", (height, width // lanes), _TILES)
         width = vectors * lanes
-    return height, width
+    # The elements of a tile share the reduction's loops, so they must agree on their lengths.
+    row, column = (axis.var in expr.variables(*nest.limits) for axis in _last_two(nest))
+    return 1 if row else height, 1 if column else width
 
 
 def _ruled_shape(nest: Nest, lanes: int) -> tuple[int, int]:
@@ -170,7 +181,9 @@ def _tile_outputs(loops: Loops, nest: Nest, lanes: int) -> None:
 
     def cover(axis: Axis, *lengths: int, may_grow: bool = False) -> Iterator[tuple[Expr, int]]:
         if not axis.is_fixed:
-            yield from _overlapping(loops, axis.extent, sorted({*lengths, 1}, reverse=True))
+            fitting = sorted({1, *(x for x in lengths if 0 < x <= lengths[0])}, reverse=True)
+            blocks = _shrinking if nest.is_in_place else _overlapping
+            yield from blocks(loops, axis.extent, fitting)
             return
         most = lengths[0]
         for span in guards.segments(nest, axis):
@@ -178,8 +191,10 @@ def _tile_outputs(loops: Loops, nest: Nest, lanes: int) -> None:
             grows = may_grow and len(span) % most != 0 and len(span) % (most + 1) == 0
             yield from _blocks(loops, span, most + grows)
 
+    # Where the last vector can't step back, a short one spares most of the scalar steps.
+    least = lanes // (_CHAINS if nest.is_in_place else interleaving(nest.value))
     for top, tall in cover(row, height, may_grow=height == _CHAINS and bool(nest.reduction)):
-        for left, wide in cover(column, width, lanes, lanes // interleaving(nest.value)):
+        for left, wide in cover(column, width, lanes, least):
             tile = Axis.new("row", tall), Axis.new("column", wide)
             where = {row.var: top + tile[0].var, column.var: left + tile[1].var}
             _tile(loops, nest.substitute(where).with_axes(tile, nest.reduce_axes), lanes)
@@ -249,7 +264,8 @@ def _steps(loops: Loops, nest: Nest) -> Iterator[Nest]:
     is_short &= not inner or typical_volume(nest.reduce_axes) <= 9
     if axis.is_fixed and axis.extent <= 2 * _WINDOW and len(inner) < 2:
         is_short = knobs.choose(f"unroll_{len(inner)}", is_short, (False, True))
-    with loops.loop("k", axis.extent, ForKind.UNROLLED if is_short else ForKind.SERIAL) as k:
+    length = nest.length(axis, {each.var: 0 for each in nest.axes})
+    with loops.loop("k", length, ForKind.UNROLLED if is_short else ForKind.SERIAL) as k:
         step = nest.substitute({axis.var: k})
         # Innermost, a guard is cheaper left to fold away as the tile unrolls.
         for version in guards.decide(loops, step) if inner else (step,):
@@ -263,17 +279,12 @@ def _reduce_across_lanes(loops: Loops, nest: Nest, lanes: int) -> None:
     chains = knobs.choose("chains", _CHAINS, (1, 2, 4, 8))
     size = 1 << (min(chains * lanes, last.typical).bit_length() - 1)
     totals = _Accumulators(loops, nest.reduction, size, lanes)
-
-    def free_blocks() -> Iterator[tuple[Expr, int]]:
-        done, end = expr.index(0), expr.index(last.extent)
-        for length in sorted({size, min(size, lanes), 1}, reverse=True):
-            with loops.loop("block", (end - done) // length) as block:
-                yield done + block * length, length
-            done = end // length * length
-
     with ExitStack() as stack:
         where = {axis.var: stack.enter_context(loops.loop("k", axis.extent)) for axis in outer}
-        blocks = _blocks(loops, range(last.extent), size) if last.is_fixed else free_blocks()
+        if last.is_fixed:
+            blocks = _blocks(loops, range(last.extent), size)
+        else:
+            blocks = _shrinking(loops, last.extent, sorted({size, min(size, lanes), 1})[::-1])
         for start, length in blocks:
             for slot in loops.vectors(length, lanes, ForKind.UNROLLED):
                 totals.gather(slot, nest, where | {last.var: start + slot})

@@ -28,10 +28,10 @@ def schedule(
     Given a `host`, what reads only constants is scheduled for that, to run once before the upload.
     """
     program = to_nests(arguments, outputs, free_layout=free_layout)
-    return program.scheduled(_phases(program, gpu, host))
+    return program.scheduled(phases(program, gpu, host))
 
 
-def _phases(program: Program, gpu: Gpu, host: Cpu | None) -> Iterator[Phase]:
+def phases(program: Program, gpu: Gpu, host: Cpu | None = None) -> Iterator[Phase]:
     constants = program.unchanging() if host else set()
 
     def on_host(nests: list[Nest]) -> Iterator[Phase]:
@@ -42,7 +42,7 @@ def _phases(program: Program, gpu: Gpu, host: Cpu | None) -> Iterator[Phase]:
         if nest.buffer in constants:
             yield from on_host([nest])
         else:
-            packings, phases = kernels.schedule(nest, gpu, constants)
+            packings, own = kernels.schedule(nest, gpu, constants)
             for packing in packings:
                 yield from on_host([packing])
-            yield from phases
+            yield from own

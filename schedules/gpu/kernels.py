@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -51,7 +52,8 @@ def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nes
         )
         loops = _Kernel()
         is_shared = is_contiguous or typical_volume(part.axes) < _FEW // 16
-        may_share = length >= 64 and not nest.is_ordered
+        # Ragged rows are mostly short, but a lone one would leave all threads but one idle.
+        may_share = length >= 64 and (not nest.is_ordered or (nest.limits and not nest.axes))
         if may_share and knobs.choose("block_per_output", is_shared, (False, True)):
             _block_per_output(loops, part, gpu.threads)
         else:
@@ -102,7 +104,7 @@ def _thread_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
         if not axes:
             yield where
             return
-        with loops.loop("k", axes[0].extent) as k:
+        with loops.loop("k", nest.length(axes[0], where)) as k:
             yield from steps(where | {axes[0].var: k}, axes[1:])
 
     count = volume(nest.axes)
@@ -118,8 +120,9 @@ def _thread_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
 
 def _block_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
     assert nest.reduction is not None
-    length = volume(nest.reduce_axes)
-    threads = min(most, 1 << (typical(length) // 2).bit_length() - 1)
+    lengths = [nest.length(axis, {}) for axis in nest.reduce_axes]
+    length, usual = math.prod(lengths), typical(volume(nest.reduce_axes))
+    threads = most if nest.limits else min(most, 1 << (usual // 2).bit_length() - 1)
     with (
         loops.blocks(volume(nest.axes)) as block,
         loops.threads("threadIdx.x", threads) as thread,
@@ -131,7 +134,8 @@ def _block_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
                 loops.loop("k", ceil_div(length, threads)) as k,
                 loops.only_if([k * threads + thread < length]),
             ):
-                yield where | positions(nest.reduce_axes, k * threads + thread)
+                at = expr.unravel(k * threads + thread, lengths)
+                yield where | {axis.var: i for axis, i in zip(nest.reduce_axes, at, strict=True)}
 
         own = _reduce(loops, nest, steps())
         totals = combine_across_threads(loops, nest.reduction, own, [(thread, threads)])

@@ -97,7 +97,7 @@ class _Writer:
         self._allocate(root, "global")
         if isinstance(root.stage.op, te.ExternOp):
             stored = {key: memory.buffer for key, memory in self._memory.items()}
-            extern.emit(self.loops, root.stage.op, self._parameters, stored)
+            self.loops.emit(extern.splice(root.stage.op, self._parameters, stored))
             return
         family = [root, *(x for x in self._placed if x.outside and x.outside[0].owner is root)]
         launch: dict[str, Expr] = {}

@@ -11,13 +11,11 @@ from tvm.tirx import Stmt, Var
 from schedules.loops import Loops
 from schedules.lowered import HAND_WRITTEN, Parameters
 from schedules.stages.schedule import as_tensors
-from topi_ext import expr, tensors
+from topi_ext import tensors
 from tvmsched.errors import ScheduleError
 
 
-def emit(
-    loops: Loops, op: te.ExternOp, parameters: Parameters, stored: Mapping[tensors.Key, Var]
-) -> None:
+def splice(op: te.ExternOp, parameters: Parameters, stored: Mapping[tensors.Key, Var]) -> Stmt:
     operands = zip(
         (*op.inputs, *as_tensors(op)),
         (*op.input_placeholders, *op.output_placeholders),
@@ -34,7 +32,4 @@ def emit(
         return scope.body if scope.attr_key == "pragma_scope" else scope  # LLVM would warn
 
     body.emit(tvm_ffi.structural_map(op.body, (tirx.AttrStmt, unmarked)))
-    for var, ours in parameters.symbols.items():
-        if any(var.same_as(used) for used in tirx.analysis.undefined_vars(body.finish())):
-            loops.emit(tirx.Bind(var, ours.astype(expr.dtype_of(var))))
-    loops.emit(tirx.AttrStmt(0, HAND_WRITTEN, tirx.const(1), body.finish()))
+    return tirx.AttrStmt(0, HAND_WRITTEN, tirx.const(1), body.finish())

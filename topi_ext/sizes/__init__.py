@@ -142,6 +142,11 @@ def at_least(a: Extent, b: Extent) -> bool:
     return a >= b if is_fixed(a, b) else facts().shows(_difference(terms(a), terms(b)))
 
 
+def is_divisor(value: Extent) -> bool:
+    """Return whether `value` is positive wherever it is divided by, which rules out 0."""
+    return at_least(value, 0) and not same(value, 0)
+
+
 def exact_quotient(a: Extent, b: Extent) -> Extent | None:
     """`a / b`, if that is whole for all sizes."""
     quotient, rest = polynomial.divide(terms(a), terms(b))
@@ -200,13 +205,28 @@ def from_tir(node: Expr) -> Extent | None:
         return node.value
     if kind is Var and node in meanings:
         return current(Size(meanings[node]))
+    if meanings and kind is tirx.Cast and (str(node.value.ty), str(node.ty)) == ("int32", "int64"):
+        return from_tir(node.value)
     if meanings and kind in _FROM_TIR and (a := from_tir(node.a)) is not None:
-        return None if (b := from_tir(node.b)) is None else _FROM_TIR[kind](a, b)
+        b, divides = from_tir(node.b), kind in (tirx.FloorDiv, tirx.FloorMod)
+        if b is not None and (facts().may_guard or not divides or at_least(b, 1)):
+            return _FROM_TIR[kind](a, b)
     return None
 
 
+def opaque(extent: Expr) -> Extent:
+    """Return a symbol for `max(extent, 0)`, of which nothing else is known."""
+    if extent not in (known := facts()).opaque:
+        known.opaque[extent] = known.symbol("opaque", 1, least=0)
+    return Size(known.opaque[extent])
+
+
 def of_shape(shape: Iterable[Expr]) -> tuple[Extent, ...]:
-    return tuple(int(x) if (size := from_tir(x)) is None else size for x in shape)
+    found = [(x, from_tir(x)) for x in shape]
+    if facts().may_guard:
+        return tuple(int(x) if size is None else size for x, size in found)
+    # No guard keeps an extent such as `n - 2` from going below zero.
+    return tuple(opaque(x) if size is None else maximum(size, 0) for x, size in found)
 
 
 def variables(*roots: Any) -> list[Var]:

@@ -48,7 +48,11 @@ class Atom:
 
 
 class Facts:
-    def __init__(self) -> None:
+    def __init__(self, may_guard: bool = True) -> None:
+        self.may_guard = may_guard
+        """This is false for a built operator, which can't be compiled again for other sizes."""
+        self.opaque: dict[Any, Polynomial] = {}
+        """This maps each TIR extent that is no polynomial to the symbol that stands for it."""
         self.atoms: list[Atom] = []
         self.guards: dict[tuple[str, Key], None] = {}
         """Each is `ge`, `eq` or `ne`, and what is compared with zero."""
@@ -62,9 +66,9 @@ class Facts:
         self._derived: dict[tuple[str, Key, Key], int] = {}
         self._floors: dict[Key, int] = {}
 
-    def symbol(self, name: str, example: int) -> Polynomial:
-        """A size of at least 1."""
-        self.atoms.append(Atom(name, (), example, max(example, _TYPICAL), 1))
+    def symbol(self, name: str, example: int, least: int | None = 1) -> Polynomial:
+        """Return a new symbolic dimension, which is at least `least` unless that is None."""
+        self.atoms.append(Atom(name, (), example, max(example, _TYPICAL), least))
         return {(len(self.atoms) - 1,): 1}
 
     def value(self, a: Polynomial, which: str = "example") -> int:
@@ -206,9 +210,9 @@ facts = _FACTS.get
 
 
 @contextlib.contextmanager
-def assuming() -> Iterator[Facts]:
+def assuming(*, may_guard: bool = True) -> Iterator[Facts]:
     """Free sizes mean something only within this."""
-    token = _FACTS.set(Facts())
+    token = _FACTS.set(Facts(may_guard))
     try:
         yield facts()
     finally:
