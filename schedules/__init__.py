@@ -1,4 +1,4 @@
-"""How to compute: turns tensor expressions into loops for a target.
+"""This package says how to compute: it turns tensor expressions into loops for a target.
 
 Importing the package does not import TVM, so that the runtime can read `hardware` cheaply.
 """

@@ -1,4 +1,4 @@
-"""What the schedules know of a CPU, such as its vector unit and its caches, and of a GPU."""
+"""These classes hold what the schedules know of a CPU (vector unit, caches) and of a GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tvmsched.errors import DeviceError
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """A level of an architecture. Code is built for a level, so it runs on any CPU that has it."""
+    """This is a level of an architecture. Code built for a level runs on any CPU that has it."""
 
     name: str
     machine: str
@@ -22,9 +22,9 @@ class InstructionSet:
     vector_bytes: int
     registers: int
     features: tuple[str, ...] = ()
-    """NumPy's names for what the CPU must have."""
+    """The CPU must have these features, as NumPy names them."""
     dot: int = 0
-    """How many integer products one instruction adds into each lane."""
+    """One instruction adds this many integer products into each lane."""
     llvm_extras: tuple[str, ...] = ()
 
 
@@ -47,13 +47,13 @@ INSTRUCTION_SETS = {
 
 @dataclass(frozen=True)
 class Cpu:
-    """A CPU to schedule for. It need not be this machine's."""
+    """This class describes a CPU to schedule for, which need not be this machine's."""
 
     isa: InstructionSet
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     cores: int = 1
-    """Of a remote one, for sizing its threads' scratch. The schedules suit any number."""
+    """A remote CPU's count sizes its threads' scratch. The schedules suit any number of cores."""
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.isa.vector_bytes // element_bytes)
@@ -61,15 +61,15 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU to schedule for. The defaults describe one that is absent, and suit nearly any."""
+    """This class describes a GPU to schedule for. The defaults, for an absent one, suit most."""
 
     kind: str
     threads: int = 256
-    """The most to put in a block."""
+    """A block gets at most this many threads."""
     units: int = 64
-    """How many blocks it takes to occupy it."""
+    """It takes this many blocks to occupy the GPU."""
     lacks: tuple[str, ...] = ()
-    """The dtypes that it can't compute in."""
+    """The GPU can't compute in these dtypes."""
 
 
 def encode(target: Cpu | Gpu) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def host_machine() -> str:
 
 @functools.cache
 def host_instruction_sets() -> tuple[InstructionSet, ...]:
-    """The levels that this machine can run, best first."""
+    """Return the levels that this machine can run, best first."""
     # NumPy asks both CPUID and the OS. LLVM's name for the CPU would not do: virtual
     # machines hide features that the model implies.
     from numpy._core._multiarray_umath import __cpu_features__ as present
@@ -122,7 +122,7 @@ def _host_caches() -> dict[str, int]:
 
 
 def host_cpu() -> Cpu:
-    """The best instruction set here, unless TVMSCHED_CPU_ISA names a lesser one.
+    """Return this CPU with its best instruction set, unless TVMSCHED_CPU_ISA names a lesser one.
 
     Caches that the OS doesn't describe get typical sizes.
     """

@@ -1,4 +1,4 @@
-"""Rewrites what TVM gets wrong: float operations on NaN, and arithmetic on booleans."""
+"""This module rewrites what TVM gets wrong: operations on NaN, and arithmetic on booleans."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from schedules.nest import Nest
 from topi_ext import expr, math
 
 Native = Callable[[Expr], Expr | None]
-"""A target's own form for an operation on floats, if it has one."""
+"""Such a function returns a target's own form for an operation on floats, if it has one."""
 
 _NUMERIC = frozenset((*expr.COMPARISONS, tirx.Add, tirx.Mul, tirx.Max, tirx.Min))
 

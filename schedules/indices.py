@@ -1,4 +1,4 @@
-"""Simplifies index arithmetic. TVM does it unless a free size is involved, where it gives up."""
+"""This module simplifies index arithmetic, where TVM gives up on symbolic dimensions."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ class _Term(NamedTuple):
     scale: Extent
     bounds: _Bounds
     dividend: _Sum | None
-    """Of a remainder."""
+    """If the term is a remainder, this is the sum that was divided."""
 
 
 @dataclass(frozen=True)
 class _Sum:
-    """A size, plus multiples of variables and of what is not linear in them."""
+    """A sum is a size, plus multiples of variables and of terms that are not linear in them."""
 
     constant: Extent = 0
     terms: dict[Hashable, _Term] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class _Sum:
         )
 
     def divided(self, divisor: Extent) -> tuple[_Sum, _Sum]:
-        """The quotient and the remainder."""
+        """Return the quotient and the remainder."""
         whole, rest = {}, {}
         for name, term in self.terms.items():
             if (scale := sizes.exact_quotient(term.scale, divisor)) is None:
@@ -83,7 +83,10 @@ class _Sum:
         return quotient.plus(_Sum.of(tirx.FloorDiv(value, by), bounds)), remainder
 
     def rejoined(self) -> _Sum:
-        """With each `x // n * n + x % n` as `x`."""
+        """Return the sum with each `x
+
+        n * n + x % n` as `x`.
+        """
         for name, (value, scale, _, dividend) in self.terms.items():
             if dividend is None:
                 continue
@@ -96,7 +99,7 @@ class _Sum:
 
 
 class Analyzer:
-    """TVM's, with `simplify` extended to free sizes."""
+    """This class wraps TVM's analyser, and extends `simplify` to symbolic sizes."""
 
     def __init__(self) -> None:
         self._tvm = sym.Analyzer()
@@ -116,7 +119,7 @@ class Analyzer:
         return node if sizes.variables(node) else self._tvm.simplify(node, steps)
 
     def is_within(self, offset: Expr, size: Expr) -> bool:
-        """Whether `0 <= offset < size` can be shown."""
+        """Return whether `0 <= offset < size` can be shown."""
         if sizes.variables(offset, size):
             return self._sum(offset).is_within(sizes.from_tir(size))
         bound, least = self.const_int_bound(offset), self.const_int_bound(size).min_value

@@ -1,4 +1,4 @@
-"""Expands one stored tensor of a tensor expression into a scalar formula over flat buffers."""
+"""This module expands one stored tensor into a scalar formula over flat buffers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from topi_ext.transform import shape_of
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Where a tensor lives. `order` lists its axes from the slowest in memory to the fastest."""
+    """A tensor lives in `buffer`. `order` lists its axes from the slowest to the fastest."""
 
     buffer: Var
     shape: tuple[sizes.Extent, ...]
@@ -32,7 +32,7 @@ class Memory:
 
 
 class Inliner(Translator):
-    """Builds the formula of `root`. Tensors in `memory` are loaded; the rest are inlined."""
+    """An inliner builds the formula of `root`. It loads tensors in `memory` and inlines others."""
 
     def __init__(
         self, root: te.Tensor, memory: Mapping[tensors.Key, Memory], mentions: Counter[tensors.Key]
@@ -85,7 +85,7 @@ class Inliner(Translator):
             return tirx.Cast("float32", value) if widen else value
 
         def guarded(source: Expr, identity: Expr) -> Expr:
-            # Factors share nothing, so that a product stays recognisable as one.
+            # Factors share nothing, so that a contraction stays recognisable as one.
             is_product = type(source) is tirx.Mul
             value = tirx.Mul(term(source.a), term(source.b)) if is_product else term(source)
             condition = self.scoped(lambda: self.translate(node.condition, values))

@@ -1,4 +1,4 @@
-"""The choices that a tuner may make in place of a schedule's rules."""
+"""Knobs are the choices that a tuner may make in place of a schedule's rules."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Config = Mapping[str, Any]
-"""A value for each knob that is not left to the rules."""
+"""A config gives a value for each knob that is not left to the rules."""
 Space = dict[str, list[Any]]
-"""The values that each knob may take."""
+"""A space lists the values that each knob may take."""
 
 _current = contextvars.ContextVar[tuple[Config, Space] | None]("knobs", default=None)
 
 
 def choose(name: str, default: T, options: Iterable[T]) -> T:
-    """Every option must give the right answer. All of a kernel's nests share a knob's value."""
+    """Return the tuner's value for a knob, or else `default`.
+
+    Every option must give the right answer. All of a kernel's nests share a knob's value.
+    """
     if (current := _current.get()) is None:
         return default
     (config, space), options = current, list(options)
@@ -28,7 +31,7 @@ def choose(name: str, default: T, options: Iterable[T]) -> T:
 
 @contextlib.contextmanager
 def set_to(config: Config) -> Iterator[Space]:
-    """Yields the knobs that are met inside."""
+    """Apply `config` inside the `with`, and yield a space that collects the knobs met there."""
     token = _current.set((config, space := Space()))
     try:
         yield space

@@ -1,4 +1,4 @@
-"""What a GPU kernel needs of its device."""
+"""This module works out what a GPU kernel needs of its device."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def kernels(body: Stmt) -> list[Stmt]:
 
 
 def needs(kernel: Stmt) -> dict[str, int]:
-    """By the name of each limit. A size that only the call decides counts as 1."""
+    """Return a kernel's need under each limit's name. A symbolic size counts as 1."""
     used = dict.fromkeys(UNITS, 0) | {f"max_thread_{axis}": 1 for axis in "xyz"}
 
     def launch(scope: tirx.AttrStmt) -> None:
@@ -75,7 +75,7 @@ def needs(kernel: Stmt) -> dict[str, int]:
 
 
 def excess(body: Stmt, limits: Mapping[str, int]) -> list[tuple[int, str, int]]:
-    """Each kernel's number, the limit that it passes, and what it needs."""
+    """Return the kernel's number, the limit's name and the need, for each limit that is passed."""
     return [
         (number, name, used)
         for number, kernel in enumerate(kernels(body), 1)
@@ -87,9 +87,9 @@ def excess(body: Stmt, limits: Mapping[str, int]) -> list[tuple[int, str, int]]:
 def verify_gpu_code(
     lowered: object, constraints: Mapping[str, int] | None = None, **limits: int
 ) -> bool:
-    """Whether every kernel is within `limits`, such as `max_threads_per_block=1024`.
+    """Return whether every kernel is within `limits`, such as `max_threads_per_block=1024`.
 
-    It takes what `ts.lower` returns, the statement that a lowering pass is given, or a PrimFunc.
+    `lowered` is what `ts.lower` returns, the statement that a lowering pass gets, or a PrimFunc.
     """
     limits = {**(constraints or {}), **limits}
     if unknown := limits.keys() - UNITS.keys():

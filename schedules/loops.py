@@ -1,4 +1,4 @@
-"""Writing TIR statements with Python's `with`, and the phases that schedules produce."""
+"""Schedules write TIR statements here with Python's `with`, and return them as phases."""
 
 from __future__ import annotations
 
@@ -16,27 +16,27 @@ from topi_ext.expr import Index
 from topi_ext.sizes import Extent
 
 SIZES = expr.buffer("sizes", 1 << 30, expr.INDEX)
-"""The values of the free sizes in a call."""
+"""This buffer holds the values of the symbolic sizes in a call."""
 
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """`body`, for each `task` below `tasks`, in any order and on any thread."""
+    """A phase runs `body` for each `task` below `tasks`, in any order and on any thread."""
 
     task: Var
     tasks: Extent
     body: Stmt
     writes: tuple[Var, ...]
     scratch: tuple[Var, ...] = ()
-    """Buffers that each thread has its own copy of."""
+    """Each thread has its own copy of these buffers."""
     on_gpu: bool = False
-    """Then `body` is a kernel, which binds its own threads, and its blocks are the tasks."""
+    """If true, `body` is a kernel that binds its own threads, and its blocks are the tasks."""
     follows: Var | None = None
-    """Is 1 if the thread has just run the task before, and its scratch is as that left it."""
+    """This is 1 if the thread has just run the task before, and its scratch is as that left it."""
 
     @property
     def buffers(self) -> list[Var]:
-        """The buffers that all threads share, those written first."""
+        """Return the buffers that all threads share, the written ones first."""
         used = filter(tirx.is_buffer_var, tirx.analysis.undefined_vars(self.body))
         read = [b for b in used if b not in {*self.writes, *self.scratch}]
         is_sized = sizes.variables(
@@ -46,7 +46,7 @@ class Phase:
 
 
 def with_sizes(body: Stmt, slot_of: Callable[[Extent], int]) -> Stmt:
-    """Have it load the free sizes that it mentions."""
+    """Return `body` after statements that load the symbolic sizes that it mentions."""
     loops = Loops()
     for var in sizes.variables(body):
         loops.define_size(var, expr.load(SIZES, slot_of(sizes.from_tir(var))))
@@ -55,7 +55,7 @@ def with_sizes(body: Stmt, slot_of: Callable[[Extent], int]) -> Stmt:
 
 
 class Loops:
-    """Collects statements. `analyzer` knows the range of every loop opened so far."""
+    """This class collects statements. `analyzer` knows the range of every loop opened so far."""
 
     def __init__(self) -> None:
         self.analyzer = Analyzer()
@@ -109,7 +109,7 @@ class Loops:
         return buffer
 
     def keep(self, value: Expr) -> Expr:
-        """The value as it is now, whatever is stored later."""
+        """Return a copy of `value` as it is now, whatever is stored later."""
         temporary = self._temporary(expr.dtype_of(value))
         self.store(temporary, self._lane[0], value)
         return expr.load(temporary, self._lane[0])
@@ -140,7 +140,7 @@ class Loops:
         self.emit(tirx.Bind(var, value if least is None else tirx.max(value, least)))
 
     def local(self, name: str, size: int, dtype: str) -> Var:
-        """A small array on the stack; in registers, if all its indices end up constant."""
+        """Allocate a small array on the stack, or in registers if its indices end up constant."""
         buffer = expr.buffer(name, size, dtype, "local")
         self.emit(on_stack(buffer))
         return buffer
@@ -198,7 +198,7 @@ class Loops:
 
     @contextmanager
     def only_if(self, conditions: Sequence[Expr]) -> Iterator[None]:
-        """`when` all hold, leaving out those that always do."""
+        """Run the block when all the conditions hold, leaving out the tests that always pass."""
         tidy = (self.analyzer.simplify(x) if expr.is_positional(x) else x for x in conditions)
         terms = [self._unnest(term, {}) for term in tidy if expr.constant(term) != 1]
         with ExitStack() as stack:
@@ -211,7 +211,7 @@ class Loops:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        """The other arm of the `when` just closed."""
+        """Open the other arm of the `when` that has just closed."""
         first = self._blocks[-1].pop()
         with self._block(lambda body: tirx.IfThenElse(first.condition, first.then_case, body)):
             yield
@@ -276,7 +276,7 @@ class Loops:
                 yield lane + whole * lanes
 
     def include(self, phase: Phase, *, as_scratch: bool = False) -> None:
-        """Run all its tasks here. If `as_scratch`, each thread has its own of what they write."""
+        """Run a phase's tasks here. If `as_scratch`, each thread has its own of what they write."""
         self._scratch += (*phase.scratch, *(phase.writes if as_scratch else ()))
         with self.loop("task", phase.tasks) as task:
             self.emit(tirx.Bind(phase.task, task))
@@ -309,7 +309,7 @@ def map_expressions(body: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
 
 
 def find(body: Stmt, kind: type) -> list[Stmt]:
-    """Every node of a kind, inner ones first."""
+    """Return every node of a kind, inner ones first."""
     found: list[Stmt] = []
     tvm_ffi.structural_walk(body, (kind, found.append))
     return found

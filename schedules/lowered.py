@@ -1,4 +1,4 @@
-"""A schedule turned into loops, and the parameters of the function that it becomes."""
+"""This module holds a lowered schedule, and the parameters of the function that it becomes."""
 
 from __future__ import annotations
 
@@ -16,29 +16,29 @@ from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
 HAND_WRITTEN = "extern_scope"
-"""Marks the loops of a `te.extern`."""
+"""This attribute marks the loops of a `te.extern`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
     name: str
     var: Var
-    """A buffer, or a scalar. Integer scalars are all int64, whatever their `dtype`."""
+    """This is a buffer or a scalar. Integer scalars are all int64, whatever their `dtype`."""
     dtype: str
     written: bool = False
     sizes: Sequence[tuple[Expr, ...]] = ()
-    """The shape, and another if `binds` gave one. An array must fit both."""
+    """An array must fit each of these shapes: the tensor's, and another if `binds` gave one."""
 
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """What `ts.lower` returns. It prints as loops, and `body` is the TIR statement."""
+    """`ts.lower` returns this function. It prints as loops, and `body` is the TIR statement."""
 
     name: str
     parameters: Sequence[Parameter]
     body: Stmt
     kind: str | None = None
-    """The kind of target that it was scheduled for, if it suits only one."""
+    """This names the kind of target that the function was scheduled for, if it suits only one."""
 
     @property
     def function(self) -> tirx.PrimFunc:
@@ -57,11 +57,11 @@ def product(sizes: Sequence[Expr]) -> Expr:
 
 
 class Parameters:
-    """Checks a function's arguments, and declares a buffer for each tensor among them."""
+    """This class checks a function's arguments, and declares a buffer for each tensor."""
 
     def __init__(self, args: Sequence[object], binds: Mapping[te.Tensor, Var]) -> None:
         self.symbols: dict[Var, Expr] = {}
-        """For each of the user's variables, ours."""
+        """This maps each of the user's variables to the function's own."""
         self.buffers: dict[tensors.Key, Var] = {}
         self.list: list[Parameter] = []
         bound = {}
@@ -121,7 +121,7 @@ class Parameters:
         self.list.append(Parameter(tensor.name, buffer, dtype, written, shapes))
 
     def require(self, outputs: Sequence[te.Tensor], everything: Sequence[te.Tensor]) -> None:
-        """The inputs and outputs must all be arguments, and nothing else may be computed ones."""
+        """Check that all inputs and outputs are arguments, and that none is computed elsewhere."""
         for tensor in everything:
             if isinstance(tensor.op, te.PlaceholderOp) and tensors.key(tensor) not in self.buffers:
                 raise ScheduleError(f"the input {tensor.name} is missing from the arguments")

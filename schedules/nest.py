@@ -1,4 +1,4 @@
-"""A loop nest: one stored tensor, with everything that it inlines, before any scheduling."""
+"""A loop nest computes one stored tensor, with all that it inlines, before any scheduling."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def typical_volume(axes: Iterable[Axis]) -> int:
 
 
 def sure_volume(axes: Iterable[Axis]) -> int:
-    """A free size may be 1, as a batch often is."""
+    """Return the volume of the fixed axes, since a symbolic one may be 1, as a batch often is."""
     return volume(axis for axis in axes if axis.is_fixed)
 
 
@@ -56,7 +56,7 @@ def flat_index(axes: Sequence[Axis]) -> Expr:
 
 
 def positions(axes: Sequence[Axis], flat: Index) -> dict[Var, Index]:
-    """Where each axis stands at row-major position `flat`."""
+    """Return where each axis stands at row-major position `flat`."""
     indices = expr.unravel(flat, [axis.extent for axis in axes])
     return {axis.var: position for axis, position in zip(axes, indices, strict=True)}
 
@@ -70,13 +70,13 @@ def analyzer_over(axes: Iterable[Axis]) -> Analyzer:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Folds `sources` over `axes`. Several sources make a tuple reduction, such as argmax."""
+    """A reduction folds `sources` over `axes`. Several sources make a tuple one, like argmax."""
 
     axes: tuple[Axis, ...]
     sources: tuple[Expr, ...]
     identities: tuple[Expr, ...]
     results: tuple[Var, ...]
-    """The running values in `updates`, and the final ones in the nest's value."""
+    """These stand for the running values in `updates`, and the final ones in the nest's value."""
     operands: tuple[Var, ...]
     updates: tuple[Expr, ...]
     is_ordered: bool = False
@@ -98,7 +98,7 @@ class Reduction:
 
     @property
     def factors(self) -> tuple[Expr, Expr] | None:
-        """The two operands, if this is a sum of products."""
+        """Return the two factors, if this is a contraction: a sum of products."""
         if self.is_sum and type(self.sources[0]) is tirx.Mul:
             return self.sources[0].a, self.sources[0].b
         return None
@@ -110,7 +110,7 @@ def is_plain_addition(update: Expr) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """`buffer[offset] = value` at every point of `axes`, which run in memory order."""
+    """A nest sets `buffer[offset] = value` at every point of `axes`, which run in memory order."""
 
     axes: tuple[Axis, ...]
     buffer: Var
@@ -126,7 +126,7 @@ class Nest:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether its reduction may be neither reordered nor split."""
+        """Return whether the reduction may be neither reordered nor split."""
         return bool(self.reduction and (self.reduction.is_ordered or self.limits))
 
     @property
@@ -153,18 +153,18 @@ class Nest:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether it is the same for all sizes."""
+        """Return whether the nest is the same for all sizes."""
         axes = (*self.axes, *self.reduce_axes)
         return all(axis.is_fixed for axis in axes) and not sizes.variables(*self.expressions)
 
     @property
     def operations(self) -> Extent:
-        """Arithmetic on data, with a call such as `exp` counted as one."""
+        """Return how much arithmetic is done on data. A call such as `exp` counts as one."""
         per_step = _arithmetic(*self.sources) + bool(self.reduction)
         return volume(self.axes) * (per_step * volume(self.reduce_axes) + _arithmetic(self.value))
 
     def main_load(self) -> Expr | None:
-        """The load that moves the most memory."""
+        """Return the load that moves the most memory."""
 
         def moved(access: Expr) -> tuple[int, int]:
             used, size = expr.variables(access), expr.typical_size(access.source)
@@ -275,7 +275,7 @@ def contiguous_runs(axes: Sequence[Axis], *roots: Expr) -> list[list[Axis]]:
 
 
 def along(run: Sequence[Axis], flat: Index) -> dict[Var, Index]:
-    """Position `flat` of a contiguous run, without dividing: the last axis takes all of it."""
+    """Return position `flat` of a contiguous run without dividing: the last axis takes it all."""
     return {axis.var: 0 for axis in run[:-1]} | {run[-1].var: flat}
 
 
@@ -296,7 +296,7 @@ def merge_contiguous(nest: Nest) -> Nest:
 
 
 def by_stride(axes: Sequence[Axis], access: Expr | None) -> list[Axis]:
-    """`axes` in the order that walks `access` through memory most directly."""
+    """Return `axes` in the order that walks `access` through memory most directly."""
     if access is None:
         return list(axes)
     return sorted(axes, key=lambda axis: -abs(expr.stride(access, axis.var) or math.inf))

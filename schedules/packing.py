@@ -1,4 +1,4 @@
-"""Copies weights into the order that vector lanes, or a GPU's threads, read them in."""
+"""Packing copies weights into the order that vector lanes, or a GPU's threads, read them in."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from topi_ext import expr
 
 
 def repack(nest: Nest, constants: Collection[Var]) -> tuple[Nest, list[Nest]]:
-    """The nest with its weights side by side along its last axis, and the nests that copy them."""
+    """Return the nest with its weights contiguous along its last axis, and nests that copy them."""
     packings = []
 
     def rule(node: Expr) -> Expr | None:

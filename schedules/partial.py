@@ -1,4 +1,4 @@
-"""Splits a long reduction in two steps, so that threads can share the first."""
+"""This module splits a long reduction in two steps, so that threads can share the first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from topi_ext import expr
 
 
 def in_parts(nest: Nest, count: int) -> list[Nest]:
-    """Nests that reduce about `count` parts of the first axis, and then the parts."""
+    """Return nests that reduce about `count` parts of the first axis, and then the parts."""
     reduction = nest.reduction
     if reduction is None or len(reduction.results) > 1 or not reduction.axes or nest.is_ordered:
         return [nest]

@@ -1,4 +1,4 @@
-"""A tensor expression as a sequence of loop nests, with a layout chosen for each buffer."""
+"""A program is a tensor expression as a sequence of loop nests, with a layout for each buffer."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from tvm import te
 from tvm.tirx import Var
 
+from schedules.contractions import few_rows
 from schedules.inline import Inliner, Memory
 from schedules.loops import Phase
 from schedules.nest import Axis, Nest, split_at_divisions
-from schedules.products import few_rows
 from schedules.storage import plan_storage
 from topi_ext import expr, tensors
 from topi_ext.sizes import Extent
@@ -21,18 +21,18 @@ from topi_ext.transform import shape_of
 
 @dataclass(frozen=True)
 class Argument:
-    """An input of a kernel."""
+    """An argument is an input of a kernel."""
 
     tensor: te.Tensor
     order: tuple[int, ...] | None = None
-    """Its axes from slowest to fastest in memory; row-major by default."""
+    """This lists the axes from slowest to fastest in memory. The default is row-major."""
     constant: bool = False
-    """Whether it is the same in every call, so that it pays to repack it."""
+    """If true, the input is the same in every call, so that repacking it pays."""
 
 
 @dataclass(frozen=True)
 class Scheduled:
-    """A kernel as phases to run in order. Buffers that are neither input nor output are its own."""
+    """A kernel runs these phases in order, and owns every buffer but its inputs and outputs."""
 
     inputs: list[Memory]
     outputs: list[Memory]
@@ -50,7 +50,7 @@ class Program:
     """These buffers must be stored whole, as the outputs are, for nests that run afterwards."""
 
     def unchanging(self) -> set[Var]:
-        """The constants, and what is computed from them alone."""
+        """Return the constants, and the buffers that are computed from constants alone."""
         found = set(self.constants)
         for nest in self.nests:
             if nest.is_fixed and all(x.source in found for x in expr.loads(*nest.expressions)):
@@ -78,8 +78,8 @@ def to_nests(
 ) -> Program:
     """Inline what can be inlined. With `free_layout`, outputs need not be row-major.
 
-    With `pack_rows`, a product of `few_rows` has them last in memory. `placed` has the inputs and
-    outputs whose memory the caller has chosen.
+    With `pack_rows`, a contraction of `few_rows` has those rows last in memory. `placed` has the
+    inputs and outputs whose memory the caller has chosen.
     """
     placed = placed or {}
     inputs = [
@@ -126,7 +126,7 @@ def _nest(formula: Inliner, at: Memory) -> Nest:
 
 
 def _is_scrambled(nest: Nest) -> bool:
-    """Whether a reshape in the epilogue has mixed up the rows and columns of a product."""
+    """Return whether a reshape in the epilogue has mixed up a contraction's rows and columns."""
     if not (nest.reduction and nest.reduction.factors):
         return False
     offsets = [expr.linear(access.indices[0]) for access in expr.loads(*nest.sources)]
@@ -134,10 +134,10 @@ def _is_scrambled(nest: Nest) -> bool:
 
 
 def _fastest_axis(formula: Inliner, constants: Collection[Var], pack_rows: bool) -> int | None:
-    """The axis that is best to vectorise. It goes last in memory; the others keep their order.
+    """Return the axis that is best to vectorise. It goes last in memory; others keep their order.
 
-    A product with weights wants the axis that only the weights step through, and everything else
-    follows its largest input. So a convolution turns a network channels-last, and it stays so.
+    A contraction with weights wants the axis that only the weights step through, and everything
+    else follows its largest input. So a convolution turns a network channels-last, and it stays so.
     """
     axes = [axis for axis in formula.axes if not axis.is_single]
     factors = formula.reduction.factors if formula.reduction else None
@@ -157,8 +157,8 @@ def _fastest_axis(formula: Inliner, constants: Collection[Var], pack_rows: bool)
         ]
         if expr.dtype_of(formula.value) != expr.INDEX:  # a gather's indices say nothing
             accesses = [x for x in accesses if expr.dtype_of(x) != expr.INDEX]
-        is_product_of_data = factors and len(set(map(expr.spelling, accesses))) > 1
-        if accesses and not is_product_of_data:
+        is_contraction_of_data = factors and len(set(map(expr.spelling, accesses))) > 1
+        if accesses and not is_contraction_of_data:
             main = max(accesses, key=lambda access: expr.typical_size(access.source))
             best = min(axes[::-1], key=lambda axis: _distance(expr.stride(main, axis.var)))
         elif pack_rows:
@@ -167,5 +167,5 @@ def _fastest_axis(formula: Inliner, constants: Collection[Var], pack_rows: bool)
 
 
 def _distance(stride: int | None) -> float:
-    """Ranks strides: contiguous, then irregular, then strided, and broadcast last."""
+    """Rank a stride: contiguous first, then irregular, then strided, and broadcast last."""
     return 1.5 if stride is None else abs(stride) or math.inf

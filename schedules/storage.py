@@ -1,4 +1,4 @@
-"""Says which tensors of a tensor expression get memory of their own."""
+"""This module says which tensors of a tensor expression get memory of their own."""
 
 from __future__ import annotations
 
@@ -33,34 +33,34 @@ _MOST_REPEATS = 32
 
 @dataclass
 class _Demand:
-    """How the stored tensors downstream read a tensor, once all between is inlined."""
+    """A demand says how stored tensors downstream read a tensor, once all between is inlined."""
 
     paths: set[Hashable] = field(default_factory=set)
-    """Each distinct way of indexing it: the stored reader, and the re-indexings on the way."""
+    """Each path is one way of indexing: the stored reader, and the re-indexings on the way."""
     readers: set[Key] = field(default_factory=set)
     evaluations: int = 0
     conditional: bool = False
     reread: bool = False
-    """It is a factor of a reduction, and the same element serves several outputs."""
+    """The tensor is a factor of a reduction, and the same element serves several outputs."""
     gathered: bool = False
-    """Its indices come from data."""
+    """The tensor's indices come from data."""
     divided: bool = False
-    """Its indices come from a division of data, or by a free size."""
+    """The tensor's indices come from a division of data, or from one by a symbolic size."""
     shuffles: int = 0
-    """How often its indices have been divided and then rearranged."""
+    """The tensor's indices have been divided and then rearranged this many times."""
     reshaped: bool = False
-    """They have been divided since."""
+    """The indices have been divided since they were last rearranged."""
     repeats: int = 1
-    """How often reflections and look-ups have made its indices name one of the reader's."""
+    """Reflections and look-ups have made the indices name one of the reader's this many times."""
 
 
 @dataclass(frozen=True)
 class Storage:
     stored: list[te.Tensor]
-    """In the order to compute them. Each holds at most one reduction."""
+    """These tensors are in the order to compute them. Each holds at most one reduction."""
     mentions: Counter[Key]
     summed_axis: dict[Key, int]
-    """For an operand of a product, the axis that the sum runs along."""
+    """This maps each operand of a contraction to the axis that the sum runs along."""
 
 
 def plan_storage(outputs: Sequence[te.Tensor], forced: Collection[Key] = ()) -> Storage:
@@ -122,7 +122,7 @@ def _divides(nodes: Iterable[Expr], demand: _Demand) -> bool:
 
 
 def _reads(node: Expr, conditional: bool = False) -> Iterator[tuple[Expr, bool]]:
-    """Each read of a tensor, and whether it happens only under a condition."""
+    """Yield each read of a tensor, and whether the read happens only under a condition."""
     if is_read(node):
         yield node, conditional
     is_choice = expr.branches(node) is not None

@@ -1,4 +1,4 @@
-"""What to compile for, from a classic target string, a device, or one of TVM's targets."""
+"""A target says what to compile for, from a classic string, a device, or one of TVM's targets."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ _IMPLIED = re.compile(r"kind|keys|tag|host|num-cores|max_.*|thread_warp_size|.*_
 @dataclass(frozen=True)
 class Target:
     kind: str
-    """cpu, cuda or opencl."""
+    """The kind is cpu, cuda or opencl."""
     index: int
     cpu: hardware.Cpu
-    """For a GPU, the host's."""
+    """If the target is a GPU, this describes the host's CPU."""
     arch: str | None = None
     system_lib: bool = False
     device: str = ""
-    """Its name, if it is on another machine."""
+    """This is the device's name, if the device is on another machine."""
 
 
 def parse(target: object) -> Target:

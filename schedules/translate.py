@@ -1,4 +1,4 @@
-"""Turns the body of a tensor expression into a scalar formula over flat buffers."""
+"""This module turns the body of a tensor expression into a scalar formula over flat buffers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Values = Mapping[Var, Expr]
 
 
 class Translator(abc.ABC):
-    """Indices come out as int64. A subclass says what reading a tensor means."""
+    """A translator gives int64 indices. A subclass says what reading a tensor means."""
 
     def __init__(self, analyzer: Analyzer) -> None:
         self._analyzer = analyzer
@@ -26,11 +26,11 @@ class Translator(abc.ABC):
 
     @abc.abstractmethod
     def _read(self, tensor: te.Tensor, indices: list[Expr]) -> Expr:
-        """A load of the element, or its formula."""
+        """Return a load of a tensor's element, or the element's formula."""
 
     @abc.abstractmethod
     def _expand(self, tensor: te.Tensor, indices: list[Expr]) -> Expr:
-        """The formula of the element."""
+        """Return the formula of a tensor's element."""
 
     def _shared(self, tensor: te.Tensor, indices: list[Expr]) -> Expr:
         """Expand an element once, however often the current scope reads it."""
@@ -48,7 +48,7 @@ class Translator(abc.ABC):
         return name
 
     def scoped(self, build: Callable[[], Expr]) -> Expr:
-        """Values that `build` shares are bound here, so none escapes the guard it is under."""
+        """Return what `build` makes with its shared values bound, so none escapes its guard."""
         self._scopes.append([])
         result = build()
         for _, _, name, value in reversed(self._scopes.pop()):
@@ -59,7 +59,7 @@ class Translator(abc.ABC):
         return self._analyzer.simplify(position, 3) if expr.is_positional(position) else position
 
     def index(self, node: Expr, values: Values) -> Expr:
-        """An integer expression, widened to the index type throughout."""
+        """Translate an integer expression, widened to the index type throughout."""
         if type(node) is tirx.IntImm:
             return expr.index(node.value)
         if type(node) is Var:
@@ -116,7 +116,7 @@ def _value(var: Var, values: Values) -> Expr:
 
 
 def _counts_positions(node: Expr) -> bool:
-    """Whether this is integer arithmetic on indices, where a wider type changes nothing."""
+    """Return whether `node` is integer arithmetic on indices, which widening doesn't change."""
     return all(
         isinstance(each, (*expr.ARITHMETIC, tirx.Cast, tirx.IntImm, Var))
         and expr.dtype_of(each) in ("int32", "int64")
@@ -125,7 +125,7 @@ def _counts_positions(node: Expr) -> bool:
 
 
 def exact_identity(identity: Expr) -> Expr:
-    """TVM starts a maximum from the lowest finite value, which would hide an infinity."""
+    """Return an infinity for TVM's finite start of a maximum or minimum, which would hide one."""
     dtype = expr.dtype_of(identity)
     is_ieee = type(identity) is tirx.FloatImm and dtype.startswith("float")
     if is_ieee and abs(identity.value) == float(np.finfo(dtype).max):

@@ -1,4 +1,4 @@
-"""The operator library: what to compute. `schedules.default` says how, for any device.
+"""The operator library says what to compute. `schedules.default` says how, for any device.
 
 Where TOPI's definition is right, it is TOPI's.
 """

@@ -1,4 +1,4 @@
-"""The chain rule on a scalar formula."""
+"""This module applies the chain rule to a scalar formula."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _SLOPES: dict[str, Callable[[Expr, Expr, Number], Expr]] = {
 def backward(
     node: Expr, head: Expr, matters: Callable[[Expr], bool], conditions: Sequence[Expr] = ()
 ) -> Iterator[tuple[Expr, Expr, Sequence[Expr]]]:
-    """Each read that `matters`, `head` times the derivative by it, and when it is evaluated."""
+    """Yield each read that `matters`, `head` times the derivative by it, and its conditions."""
     if not (expr.is_float(node) and any(map(matters, filter(tensors.is_read, expr.walk(node))))):
         return
     if tensors.is_read(node):

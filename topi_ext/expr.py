@@ -1,4 +1,4 @@
-"""Reading and rewriting TVM's scalar expressions."""
+"""These functions read and rewrite TVM's scalar expressions."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ _BINARY = frozenset((*ARITHMETIC, *COMPARISONS, *_BITWISE, tirx.And, tirx.Or))
 _UNARY = frozenset((tirx.Not, tirx.BitwiseNot))
 
 Index = Any
-"""An int, a free size or an int64 expression."""
+"""An index is an int, a symbolic size or an int64 expression."""
 
 index = sizes.to_tir
 
 
 def analyzer(ranges: Mapping[Var, tuple[Index, Index]]) -> sym.Analyzer:
-    """It knows where each variable starts and stops."""
+    """Return an analyser that knows where each variable starts and stops."""
     made = sym.Analyzer()
     for var, (start, stop) in ranges.items():
         made.bind(var, ir.Range(index(start), index(stop)))
@@ -40,7 +40,7 @@ def index_var(name: str) -> Var:
 
 
 def dtype_of(value: Expr) -> str:
-    """Empty for what is not a number, such as the name in a call of a C function."""
+    """Return a value's dtype, or "" for what is no number, such as a C function's name."""
     return str(getattr(value.ty, "dtype", ""))
 
 
@@ -57,7 +57,7 @@ def is_call(node: Expr, name: str) -> bool:
 
 
 def buffer(name: str, size: Index, dtype: str, scope: str = "global") -> Var:
-    """A flat buffer. All loops here address memory by flat offsets."""
+    """Declare a flat buffer. All the schedules' loops address memory by flat offsets."""
     return tirx.decl_buffer((index(size),), dtype, name, scope=scope, layout=None)
 
 
@@ -95,7 +95,7 @@ def children(node: Expr) -> Sequence[Expr]:
 
 
 def rebuild(node: Expr, parts: Sequence[Expr]) -> Expr:
-    """`node` with other children, and no constant folding."""
+    """Return `node` with other children, and fold no constants."""
     kind = type(node)
     if not parts:
         return node
@@ -124,7 +124,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def spelling(node: Expr) -> Hashable:
-    """Equal for expressions that are written the same."""
+    """Return a key that is equal for expressions that are written the same."""
     kind = type(node)
     if parts := children(node):
         head: Any = hash(node.source) if kind is ir.TensorLoad else getattr(node, "op", kind)
@@ -143,7 +143,7 @@ def variables(*roots: Expr) -> set[Var]:
 
 
 def bound(*roots: Expr) -> set[Var]:
-    """The variables that Lets define."""
+    """Return the variables that Lets define."""
     return {node.var for node in walk(*roots) if type(node) is tirx.Let}
 
 
@@ -172,14 +172,14 @@ def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:
 
 
 def branches(node: Expr) -> Sequence[Expr] | None:
-    """The condition and both values of a Select or an `if_then_else`."""
+    """Return the condition and both values of a Select or an `if_then_else`, or else None."""
     if type(node) is tirx.Select or is_call(node, "prim.if_then_else"):
         return children(node)
     return None
 
 
 def is_positional(root: Expr) -> bool:
-    """Whether this is arithmetic on loop indices alone, which is safe to hand to the simplifier."""
+    """Return whether `root` is arithmetic on loop indices alone, which is safe to simplify."""
     return all(
         type(node) is not ir.TensorLoad
         and (dtype_of(node) == INDEX or (dtype_of(node) == "bool" and type(node) is not Var))
@@ -188,7 +188,7 @@ def is_positional(root: Expr) -> bool:
 
 
 def guards(*roots: Expr) -> list[Expr]:
-    """The conditions that choose a value by position: padding, concatenation, masks."""
+    """Return the conditions that choose a value by position: padding, concatenation, masks."""
     found = (branches(node) for node in walk(*roots))
     return [parts[0] for parts in found if parts and is_positional(parts[0])]
 
@@ -212,14 +212,14 @@ def simplify(root: Expr, analyzer: Any, *, offsets: bool = True) -> Expr:
 
 @dataclass
 class Linear:
-    """An index as `constant + sum(stride * variable)` plus terms that aren't linear."""
+    """This reads an index as `constant + sum(stride * variable)` plus terms that aren't linear."""
 
     strides: dict[Var, Extent] = field(default_factory=dict)
     constant: Extent = 0
     others: list[Expr] = field(default_factory=list)
 
     def stride(self, var: Var) -> int | None:
-        """How far the index typically moves per step of `var`; None if that varies."""
+        """Return how far the index typically moves per step of `var`, or None if that varies."""
         return None if var in variables(*self.others) else sizes.typical(self.strides.get(var, 0))
 
 
@@ -247,7 +247,7 @@ def linear(root: Expr) -> Linear:
 
 
 def stride(access: Expr, var: Var) -> int | None:
-    """How many elements a load typically moves per step of `var`; None if that varies."""
+    """Return how many elements a load typically moves per step of `var`, or None if that varies."""
     return linear(access.indices[0]).stride(var)
 
 
@@ -276,7 +276,7 @@ def conjunction(terms: Sequence[Expr]) -> Expr:
 
 
 def never_negative(condition: Expr) -> list[Expr]:
-    """Indices that are at least zero wherever the condition holds."""
+    """Return indices that are at least zero wherever the condition holds."""
     found = []
     for term in filter(is_positional, conjuncts(condition)):
         if isinstance(term, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
@@ -292,7 +292,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 
 def under(conditions: Sequence[Expr], value: Expr) -> Expr:
-    """Zero unless all hold. Each is evaluated only if those before it do."""
+    """Return `value` if all conditions hold, else zero. Testing stops at the first that fails."""
     for condition in reversed(conditions):
         value = tirx.if_then_else(condition, value, tirx.const(0, dtype_of(value)))
     return value

@@ -1,4 +1,4 @@
-"""Reverse-mode gradients of tensor expressions.
+"""This module takes reverse-mode gradients of tensor expressions.
 
 A read adds to the gradient of its tensor at the place that it reads. Where the subscripts can be
 solved for the loops' variables, that is a sum like any other, and is scheduled as one. Otherwise,
@@ -26,7 +26,7 @@ Domain = Mapping[Var, int]
 def gradients(
     outputs: Sequence[te.Tensor], heads: Sequence[te.Tensor], inputs: Sequence[te.Tensor]
 ) -> list[te.Tensor]:
-    """Of the sum of `outputs` times `heads`, by each of `inputs`."""
+    """Return the gradient of the sum of `outputs` times `heads`, by each of `inputs`."""
     order, varying = tensors.producers_first(outputs), set(map(tensors.key, inputs))
     for tensor in order:
         if "float" in str(tensor.dtype) and varying & set(
@@ -76,7 +76,7 @@ def _summed(value: Expr, kept: Domain, summed: Domain, reduce: Any = te.sum) -> 
 
 
 def _opened(tensor: te.Tensor, head: te.Tensor) -> tuple[Domain, Expr, Expr, list[Expr]]:
-    """Its loops, the formula inside them, that formula's gradient, and when it counts."""
+    """Return a tensor's loops, their formula, that formula's gradient, and when it counts."""
     op, body = tensor.op, tensors.body_of(tensor)
     every = (*op.axis, *op.reduce_axis)
     domain = {expr.index_var("i"): extent for extent in tensors.extents(every)}
@@ -113,7 +113,7 @@ def _opened(tensor: te.Tensor, head: te.Tensor) -> tuple[Domain, Expr, Expr, lis
 
 @dataclass(frozen=True, eq=False)
 class _Term:
-    """`value` is added at `at`, for each point of `domain`."""
+    """A term adds `value` at the indices `at`, for each point of `domain`."""
 
     domain: Domain
     at: Sequence[Expr]
@@ -196,7 +196,7 @@ def _accumulated(term: _Term, shape: Sequence[int]) -> te.Tensor:
 def _spread(
     value: Expr, spread: Mapping[Var, tuple[Expr, int, int]], domain: Domain, is_guarded: bool
 ) -> Expr:
-    """With each variable as an index over a step, and zero unless that is one of its values.
+    """Return `value` with each variable as an index over a step, and zero between its values.
 
     If that concerns one factor of a product, the factor becomes a tensor with the zeros in it. So
     the gradient of a convolution is a convolution.

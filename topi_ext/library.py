@@ -1,4 +1,4 @@
-"""The library's dense operators. Sizes may be symbolic."""
+"""These are the library's dense operators. They take dynamic shapes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def require_rank(what: str, tensor: Any, *ranks: int) -> None:
 
 
 def require_same(what: str, a: Any, b: Any) -> None:
-    """Two sizes or types. Different variables might differ, and nothing would check them later."""
+    """Require equal sizes or types. Different variables fail, since nothing checks them later."""
     is_size = isinstance(a, Expr)
     if not (
         sym.Analyzer().can_prove_equal(a.astype("int64"), b.astype("int64")) if is_size else a == b
@@ -32,7 +32,7 @@ def require_same(what: str, a: Any, b: Any) -> None:
 
 
 def gemm(a: te.Tensor, b: te.Tensor, trans_a: bool = False, trans_b: bool = False) -> te.Tensor:
-    """The product of two matrices, either of which may be stored transposed."""
+    """Return the product of two matrices, either of which may be stored transposed."""
     require_rank("gemm: a", a, 2)
     require_rank("gemm: b", b, 2)
     (m, depth), (other, n) = (
@@ -50,7 +50,7 @@ def gemm(a: te.Tensor, b: te.Tensor, trans_a: bool = False, trans_b: bool = Fals
 
 
 def multiply(a: Any, b: Any) -> Any:
-    """Like TOPI's, which would drop NaN and infinity when a scalar operand is 0."""
+    """Multiply as TOPI does, but keep NaN and infinity when a scalar operand is 0."""
     tensor, scalar = (a, b) if isinstance(a, te.Tensor) else (b, a)
     if isinstance(tensor, te.Tensor) and isinstance(scalar, int | float) and scalar == 0:
         zero = tirx.const(scalar, str(tensor.dtype))
@@ -88,12 +88,12 @@ def _arg_extremum(x: te.Tensor, axis: int | None, keepdims: bool, *, largest: bo
 
 
 def argmax(x: te.Tensor, axis: int | None = None, keepdims: bool = False) -> te.Tensor:
-    """NumPy's, as int64: the first maximum, or the first NaN."""
+    """Return the int64 index of the first maximum, or of the first NaN, as NumPy does."""
     return _arg_extremum(x, axis, keepdims, largest=True)
 
 
 def argmin(x: te.Tensor, axis: int | None = None, keepdims: bool = False) -> te.Tensor:
-    """NumPy's, as int64: the first minimum, or the first NaN."""
+    """Return the int64 index of the first minimum, or of the first NaN, as NumPy does."""
     return _arg_extremum(x, axis, keepdims, largest=False)
 
 
@@ -110,7 +110,7 @@ def conv2d_NCHWc(
     bias: te.Tensor | None = None,
     relu: bool = False,
 ) -> te.Tensor:
-    """Convolves `[N, C/c, H, W, c]` with `[O/o, C/c, KH, KW, c, o]`, giving `[N, O/o, H', W', o]`.
+    """Convolve `[N, C/c, H, W, c]` with `[O/o, C/c, KH, KW, c, o]`, giving `[N, O/o, H', W', o]`.
 
     `padding` has 1, 2 or 4 numbers (top, left, bottom, right). `bias` broadcasts against the
     result, so it is `[O/o, 1, 1, o]`. The layouts, such as "NCHW8c", are only checked.

@@ -1,4 +1,4 @@
-"""Scalar maths that vectorises and keeps NaN and infinity.
+"""These scalar maths functions vectorise, and keep NaN and infinity.
 
 Nodes are built with TVM's constructors, not its operators, which fold `x * 0` to 0. For the same
 reason these expressions must never reach TVM's simplifier: it cancels `(x + c) - c` and takes
@@ -15,7 +15,7 @@ from tvm.tirx import Add, Div, Expr, Max, Min, Mul, Select, Sub
 
 
 def shared(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
-    """`use(value)`, with the value computed once."""
+    """Return `use(value)`, with the value computed once."""
     if isinstance(value, tirx.Var | tirx.FloatImm | tirx.IntImm):
         return use(value)
     name = tirx.Var("t", value.ty)
@@ -28,13 +28,13 @@ def isnan(x: Expr) -> Expr:
 
 
 def extremum(pick: type[Max] | type[Min], a: Expr, b: Expr) -> Expr:
-    """NumPy's `maximum` or `minimum`: NaN if either operand is."""
+    """Return NumPy's `maximum` or `minimum`, which is NaN if either operand is."""
     beats = tirx.GT if pick is Max else tirx.LT
     return shared(a, lambda a: shared(b, lambda b: Select(tirx.Or(beats(a, b), isnan(a)), a, b)))
 
 
 def native_extremum(pick: type[Max] | type[Min], a: Expr, b: Expr) -> Expr:
-    """`extremum` in fewer instructions, for LLVM, where NaN makes Max and Min pick `b`."""
+    """Return `extremum` in fewer instructions, for LLVM, where NaN makes Max and Min pick `b`."""
     for bound, x in ((a, b), (b, a)):
         if isinstance(bound, tirx.FloatImm) and bound.value == bound.value:
             return pick(bound, x)
@@ -45,7 +45,7 @@ def native_extremum(pick: type[Max] | type[Min], a: Expr, b: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    """Near 0, the error of the exponential cancels in the ratio."""
+    """Return e**x - 1. Near 0, it takes a ratio in which the exponential's error cancels."""
     one = tirx.const(1, str(x.ty.dtype))
 
     def exact(x: Expr, u: Expr) -> Expr:
@@ -56,7 +56,7 @@ def expm1(x: Expr) -> Expr:
 
 
 def from_c(name: str, x: Expr) -> Expr:
-    """A function of C's that TVM lacks. In double precision every target calls it the same."""
+    """Call a C function that TVM lacks, in double precision, where every target has one name."""
     return tirx.call_pure_extern("float64", name, x.astype("float64")).astype(str(x.ty.dtype))
 
 
@@ -97,7 +97,10 @@ _BIAS, _ROOT_HALF_BITS = 127, 0x3F3504F3
 
 
 def _reduced(x: Expr, bias: int, scale: Callable[[Expr, Expr], Expr]) -> Expr:
-    """e**x is 2**n * e**r with |r| <= ln(2) / 2. `scale` gets e**r, and `n + bias` in low bits."""
+    """Return e**x as 2**n * e**r with |r| <= ln(2) / 2.
+
+    `scale` gets e**r, and an integer with `n + bias` in its low bits.
+    """
 
     def from_rounded(x: Expr, rounded: Expr) -> Expr:
         n = Sub(rounded, _float(_ROUNDER + bias))
@@ -116,7 +119,7 @@ def _times(value: Expr, bits: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    """In float32."""
+    """Return e**x in float32."""
 
     def scale(value: Expr, n: Expr) -> Expr:
         # Two factors, so that overflow and gradual underflow come out as IEEE says.
@@ -134,12 +137,15 @@ def exp(x: Expr) -> Expr:
 
 
 def normal_exp(x: Expr) -> Expr:
-    """`exp` in fewer steps, for `x` up to 89. Under 1e-38 it gives 0, and over 2e38 infinity."""
+    """Return `exp` in fewer steps, for `x` up to 89, with 0 under 1e-38 and infinity over 2e38."""
     return _reduced(Max(_float(-88.0), x), _BIAS, lambda value, n: _times(value, n << _int(23)))
 
 
 def log(x: Expr) -> Expr:
-    """In float32, as n * ln(2) + log(1 + f), with 1 + f within a factor of sqrt(2) of 1."""
+    """Return the float32 logarithm as n * ln(2) + log(1 + f).
+
+    1 + f is within a factor of sqrt(2) of 1.
+    """
 
     def near_one(f: Expr, n: Expr) -> Expr:
         small = Add(Mul(Mul(f, f), _polynomial(f, _LOG)), Mul(n, _float(_LN2_LOW)))
@@ -162,7 +168,7 @@ def log(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """What rounding adds to 1 + x is taken off its logarithm."""
+    """Return log(1 + x), less what rounding 1 + x adds to it."""
 
     def corrected(x: Expr, u: Expr) -> Expr:
         excess = Div(Sub(Sub(u, _float(1.0)), x), u)
@@ -172,7 +178,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def _saturating(x: Expr, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Expr:
-    """An odd rational function. The fit passes 1 just before `limit`, so it ends at exactly 1."""
+    """Return an odd rational fit, which passes 1 just before `limit` and so ends at exactly 1."""
 
     def ratio(x: Expr, square: Expr) -> Expr:
         return Div(Mul(x, _polynomial(square, fit[0])), _polynomial(square, fit[1]))

@@ -1,4 +1,4 @@
-"""Non-maximum suppression. TOPI's calls a sort in TVM's runtime, so it runs only on the CPU."""
+"""This non-maximum suppression runs on any device. TOPI's needs the CPU sort in TVM's runtime."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def non_max_suppression(
     *,
     return_indices: bool = True,
 ) -> te.Tensor:
-    """Keeps the best of boxes that overlap.
+    """Keep the best of boxes that overlap.
 
     `data` is `[batch, boxes, 6]`: class, score, and two opposite corners. Of each image's first
     `valid_count` boxes, less those of a negative class, the `top_k` best are taken in order of
@@ -103,7 +103,7 @@ def non_max_suppression(
 
 
 def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
-    """Intersection over union; 0 for boxes with no area."""
+    """Return the intersection over union of two boxes, or 0 if they have no area."""
     zero = tirx.const(0, str(a[0].ty))
     spans = [
         [(tirx.min(x[i], x[i + 2]), tirx.max(x[i], x[i + 2])) for i in range(2)] for x in (a, b)
@@ -118,8 +118,10 @@ def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
 
 
 def suppress(boxes: te.Tensor, order: te.Tensor, threshold: te.Tensor, most: Extent) -> te.Tensor:
-    """For each row of `order`, up to `most` of its boxes and then -1, less those that overlap one
-    before them by more than `threshold`. Each image of `boxes` has as many rows.
+    """Return, for each row of `order`, up to `most` of its boxes and then -1.
+
+    A box is dropped if it overlaps a kept one by more than `threshold`. Each image of `boxes` has
+    the same number of rows.
     """
     (rows, count), images = shape_of(order), shape_of(boxes)[0]
 

@@ -1,4 +1,4 @@
-"""Products, pooling and reductions."""
+"""These tensor expressions are contractions, pools and reductions."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from topi_ext.sizes import Extent
 product = te.comm_reducer(lambda a, b: tirx.Mul(a, b), lambda dtype: tirx.const(1, dtype), "prod")
 
 IN_ORDER = "in order"
-"""Tags a reduction that must take its elements one by one."""
+"""This tag marks a reduction that must take its elements one by one."""
 
 
 def matmul(a: te.Tensor, b: te.Tensor, dtype: str | None = None) -> te.Tensor:
-    """NumPy's `matmul`: leading axes broadcast, and either operand may be a vector."""
+    """Return NumPy's `matmul`: leading axes broadcast, and either operand may be a vector."""
     dtype = dtype or str(a.dtype.dtype)
     a_shape, b_shape = transform.shape_of(a), transform.shape_of(b)
     if a_shape[-1] != b_shape[-2:][0]:
@@ -46,7 +46,7 @@ def matmul(a: te.Tensor, b: te.Tensor, dtype: str | None = None) -> te.Tensor:
 def conv_transpose(
     x: te.Tensor, weights: te.Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int
 ) -> te.Tensor:
-    """The unpadded transposed convolution, with zeros after it up to a multiple of each stride.
+    """Return the unpadded transposed convolution, with zeros up to a multiple of each stride.
 
     Positions with the same remainder by the stride meet the same few weights, so this is one
     small ordinary convolution per remainder. TOPI's multiplies by inserted zeros instead.
@@ -76,7 +76,7 @@ def conv_transpose(
 
 @dataclass(frozen=True)
 class Window:
-    """How a window slides along one axis. With rounding up, it may overhang even the padding."""
+    """A window slides along one axis. With rounding up, it may overhang even the padding."""
 
     size: int
     stride: int
@@ -87,7 +87,7 @@ class Window:
 
     @property
     def reach(self) -> Extent:
-        """The length that all its positions cover."""
+        """Return the length that all the window's positions cover."""
         return (self.positions - 1) * self.stride + (self.size - 1) * self.dilation + 1
 
 
@@ -108,7 +108,7 @@ def _pool(
 
 
 def max_pool(x: te.Tensor, windows: Sequence[Window]) -> te.Tensor:
-    """Over the axes after the first two."""
+    """Return each window's maximum, over the axes after the first two."""
     dtype = str(x.dtype.dtype)
     lowest = tirx.const(-math.inf, dtype) if "float" in dtype else tirx.min_value(dtype)
     return _pool(x, windows, te.max, lowest)
@@ -117,7 +117,7 @@ def max_pool(x: te.Tensor, windows: Sequence[Window]) -> te.Tensor:
 def max_pool_positions(
     x: te.Tensor, peaks: te.Tensor, windows: Sequence[Window], *, by_columns: bool
 ) -> te.Tensor:
-    """Where in `x`, taken as flat, each window first has its peak."""
+    """Return where in `x`, taken as flat, each window first has its peak."""
     shape = transform.shape_of(x)
     order = slice(None, None, -1 if by_columns else 1)
 
@@ -148,7 +148,7 @@ def max_pool_positions(
 def einsum(
     labels: Sequence[Sequence[object]], kept: Sequence[object], *tensors: te.Tensor
 ) -> te.Tensor:
-    """The product of tensors whose axes have `labels`, summed over those that aren't `kept`."""
+    """Return the product of tensors whose axes have `labels`, summed over those not `kept`."""
     extents: dict[object, Extent] = {}
     for own, tensor in zip(labels, tensors, strict=True):
         for label, extent in zip(own, transform.shape_of(tensor), strict=True):
@@ -223,7 +223,7 @@ def softmax(x: te.Tensor, axis: int) -> te.Tensor:
 
 
 def arg_extremum(x: te.Tensor, axis: int, *, largest: bool, last: bool) -> te.Tensor:
-    """NumPy's `argmax` or `argmin`, keeping the axis: a NaN wins, and `last` breaks ties."""
+    """Return NumPy's `argmax` or `argmin`, keeping the axis. A NaN wins, and `last` breaks ties."""
     dtype, shape = str(x.dtype.dtype), list(x.shape)
 
     def combine(a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
@@ -248,7 +248,7 @@ def arg_extremum(x: te.Tensor, axis: int, *, largest: bool, last: bool) -> te.Te
 
 
 def fold(rows: Sequence[te.Tensor], combine: Callable[..., Sequence[Expr]]) -> list[te.Tensor]:
-    """From the first element along the last axis, `combine(*totals, *elements)` with each other."""
+    """Fold the last axis in order by `combine(*totals, *elements)`, from its first element."""
     *shape, length = transform.shape_of(rows[0])
     k = transform.reduce_axis(length)
 
@@ -265,7 +265,7 @@ def fold(rows: Sequence[te.Tensor], combine: Callable[..., Sequence[Expr]]) -> l
 
 
 def outlier(x: te.Tensor, low: Extent, high: Extent) -> te.Tensor:
-    """Some element of the int64 tensor `x` outside `low..high`, or `low` if there is none."""
+    """Return an element of the int64 tensor `x` outside `low..high`, or `low` if there is none."""
     bounds = transform.size(low), transform.size(high)
     reducer = te.comm_reducer(
         lambda a, b: tirx.Select(tirx.any(b < bounds[0], b > bounds[1]), b, a),

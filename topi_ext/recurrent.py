@@ -1,4 +1,4 @@
-"""The steps of RNN, GRU and LSTM, as one kernel. A task takes a few sequences one way."""
+"""One kernel runs all the steps of an RNN, GRU or LSTM. A task takes a few sequences one way."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LANES = 16
 class Direction:
     is_reversed: bool
     activations: Sequence[Activation]
-    """Each with its clipping, if it has any."""
+    """Each activation includes its clipping, if it has any."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Cell:
     kind: str
     directions: Sequence[Direction]
     rows: int
-    """How many sequences share each pass over the weights."""
+    """This many sequences share each pass over the weights."""
     resets_late: bool = False
-    """For a GRU: whether the reset gate acts after the product."""
+    """If true, a GRU's reset gate acts after the matmul."""
     couples: bool = False
-    """For an LSTM: whether the forget gate is one less the input gate."""
+    """If true, an LSTM's forget gate is one minus its input gate."""
 
     @property
     def width(self) -> int:
-        """Of a panel of the weights. With `rows`, its sums fill eight of AVX2's registers."""
+        """Return the width of a weight panel, whose `rows` of sums fill eight AVX2 registers."""
         return 64 // self.rows
 
 
@@ -49,7 +49,7 @@ def recur(
     lengths: te.Tensor,
     start: te.Tensor,
 ) -> list[te.Tensor]:
-    """Every hidden state, `[step, direction, sequence, unit]`, and the last state.
+    """Return every hidden state, `[step, direction, sequence, unit]`, and the last state.
 
     Units come in whole panels, and sequences in whole groups of `cell.rows`, but for `inputs`.
 

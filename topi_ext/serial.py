@@ -1,4 +1,4 @@
-"""Operators whose steps depend on each other, written as loops."""
+"""These operators are written as loops, since their steps depend on each other."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def by_loops(
     inputs: Sequence[te.Tensor],
     outputs: Sequence[tuple[Sequence[Extent], object]],
 ) -> Any:
-    """`write` is given the inputs and then the outputs, each of a shape and dtype.
+    """Return an extern whose `outputs`, each a shape and a dtype, are computed by `write`.
 
-    It writes one loop, around all else.
+    `write` is given the inputs and then the outputs, and writes one loop around all else.
     """
 
     def body(read: Sequence[Var], written: Sequence[Var]) -> Stmt:
@@ -59,7 +59,7 @@ def scan(
     exclusive: bool = False,
     reverse: bool = False,
 ) -> te.Tensor:
-    """Running totals along the middle axis of three."""
+    """Return the running totals along the middle axis of three."""
     outer, length, inner = shape_of(x)
     start = tirx.const(identity, str(x.dtype))
 
@@ -78,7 +78,7 @@ def scan(
 
 
 def compact(mask: te.Tensor) -> list[te.Tensor]:
-    """The positions where a vector is true, followed by its length; and how many there are."""
+    """Return the positions where `mask` is true, padded with its length, and their number."""
     (length,) = shape_of(mask)
 
     def write(mask: Any, positions: Any, count: Any) -> None:
@@ -94,7 +94,7 @@ def compact(mask: te.Tensor) -> list[te.Tensor]:
 
 
 def scatter(data: te.Tensor, rows: te.Tensor, updates: te.Tensor, combine: Combine) -> te.Tensor:
-    """The matrix `data`, with each row of `updates` in turn combined into one of `rows`."""
+    """Return the matrix `data`, with each row of `updates` in turn combined into one of `rows`."""
     (height, width), (count,) = shape_of(data), shape_of(rows)
 
     def write(data: Any, rows: Any, updates: Any, result: Any) -> None:
@@ -108,13 +108,13 @@ def scatter(data: te.Tensor, rows: te.Tensor, updates: te.Tensor, combine: Combi
 
 
 def alike(a: Expr, b: Expr) -> Expr:
-    """Equal, or both NaN."""
+    """Return the test that `a` and `b` are equal, or both NaN."""
     is_float = "float" in str(a.ty)
     return tirx.any(tirx.EQ(a, b), tirx.all(isnan(a), isnan(b))) if is_float else tirx.EQ(a, b)
 
 
 def select(keys: te.Tensor, count: Extent, *floor: te.Tensor, largest: bool) -> te.Tensor:
-    """For each row of `[rows, items, words]`, its first `count` items in order, by heap sort.
+    """Return the first `count` items of each row of `[rows, items, words]` in order, by heap sort.
 
     Items compare word by word, with NaN the largest, and then by position. Given a scalar `floor`,
     only those whose first word is above it take part, and the rest of the row is -1.
@@ -139,7 +139,7 @@ def select(keys: te.Tensor, count: Extent, *floor: te.Tensor, largest: bool) -> 
                 return tirx.Select(alike(high, low), a < b, beats)
 
             def sink(new: Expr, start: Expr) -> None:
-                """The heap has the item that comes last on top."""
+                """Sift `new` down from `start`, in a heap whose top is the item that comes last."""
                 state[item], state[place], state[end] = new, start, state[filled]
                 with T.While(2 * state[place] + 1 < state[end]):
                     state[child] = 2 * state[place] + 1

@@ -1,4 +1,4 @@
-"""Matrices in compressed sparse row form: placeholders, arrays, and products with dense ones."""
+"""Compressed sparse row matrices have placeholders, arrays, and products with dense ones."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ __all__ = ["array", "csrmm", "csrmv", "placeholder", "spmm", "spmv"]
 
 @dataclass(eq=False)
 class CSRPlaceholder:
-    """Give a function its `data`, `indices` and `indptr` as arguments."""
+    """This stands for a CSR matrix. A function takes its `data`, `indices` and `indptr`."""
 
     shape: tuple[Any, Any]
     dtype: str
@@ -31,7 +31,10 @@ class CSRPlaceholder:
 def placeholder(
     shape: Any, nonzeros: Any = None, dtype: str = "float32", name: str = "placeholder"
 ) -> CSRPlaceholder:
-    """The sizes may be `te.var`s. By default the number of non-zeros is, so any matrix fits."""
+    """Return a placeholder for a CSR matrix, whose sizes may be `te.var`s.
+
+    By default the number of non-zeros is a `te.var`, so that any matrix fits.
+    """
     if len(shape) != 2:
         raise InputError(f"a CSR matrix has two axes, not the shape {shape}")
     rows, columns = map(tirx.convert, shape)
@@ -44,7 +47,7 @@ def placeholder(
 
 @dataclass(eq=False)
 class CSRArray:
-    """Three arrays on one device."""
+    """A CSR matrix is three arrays on one device."""
 
     shape: tuple[int, int]
     data: arrays.Array
@@ -57,13 +60,13 @@ class CSRArray:
         return self.data.dtype
 
     def scipy(self) -> Any:
-        """A copy, as a `scipy.sparse.csr_array`."""
+        """Return a copy, as a `scipy.sparse.csr_array`."""
         return _checked(
             tuple(x.numpy() for x in (self.data, self.indices, self.indptr)), self.shape
         )
 
     def numpy(self) -> np.ndarray:
-        """A dense copy."""
+        """Return a dense copy."""
         return self.scipy().toarray()
 
     asnumpy = numpy
@@ -83,14 +86,14 @@ def _checked(source: Any, shape: Any = None) -> Any:
 
 
 def array(source: Any, device: Any = "cpu", shape: Any = None) -> CSRArray:
-    """A copy of any `scipy.sparse` matrix, a dense one, or `(data, indices, indptr)`."""
+    """Return a copy of any `scipy.sparse` matrix, a dense one, or `(data, indices, indptr)`."""
     matrix = _checked(source, shape)
     parts = matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
     data, indices, indptr = (arrays.array(part, device) for part in parts)
     return CSRArray(matrix.shape, data, indices, indptr)
 
 
-def _product(name: str, a: CSRPlaceholder, b: te.Tensor) -> te.Tensor:
+def _matmul(name: str, a: CSRPlaceholder, b: te.Tensor) -> te.Tensor:
     if not isinstance(a, CSRPlaceholder):
         raise InputError(f"{name}: the matrix must be a sparse.placeholder, not {type(a).__name__}")
     require_same(f"{name}: the inner sizes", a.shape[1], b.shape[0])
@@ -105,15 +108,15 @@ def _product(name: str, a: CSRPlaceholder, b: te.Tensor) -> te.Tensor:
 
 
 def spmv(a: CSRPlaceholder, x: te.Tensor) -> te.Tensor:
-    """`a @ x`, for a vector or a single column."""
+    """Return `a @ x`, for a vector or a single column `x`."""
     require_rank("spmv: x", x, 1, 2)
-    return _product("spmv", a, x)
+    return _matmul("spmv", a, x)
 
 
 def spmm(a: CSRPlaceholder, b: te.Tensor) -> te.Tensor:
-    """`a @ b`, for a dense matrix."""
+    """Return `a @ b`, for a dense matrix `b`."""
     require_rank("spmm: b", b, 2)
-    return _product("spmm", a, b)
+    return _matmul("spmm", a, b)
 
 
 csrmv, csrmm = spmv, spmm

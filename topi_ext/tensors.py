@@ -1,4 +1,4 @@
-"""The graph of a tensor expression."""
+"""These functions walk and classify the graph of a tensor expression."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Key = tuple[te.tensor.Operation, int]
 
 
 def key(tensor: te.Tensor) -> Key:
-    """A dictionary key. Tensors of rank 0 refuse to be compared."""
+    """Return a dictionary key for a tensor, since tensors of rank 0 refuse to be compared."""
     return tensor.op, tensor.value_index
 
 
@@ -39,7 +39,7 @@ def is_reduction(tensor: te.Tensor) -> bool:
 
 
 def inlined(tensor: te.Tensor, at: Sequence[Expr]) -> Expr:
-    """An element, as one formula that reads nothing."""
+    """Return a tensor's element as one formula that reads no tensor."""
     if not isinstance(tensor.op, te.ComputeOp) or is_reduction(tensor):
         raise ValueError(f"{tensor.op.name} is no formula of single elements")
 
@@ -55,7 +55,7 @@ def inlined(tensor: te.Tensor, at: Sequence[Expr]) -> Expr:
 
 
 def producers_first(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
-    """Every tensor that `outputs` depend on, each after its inputs."""
+    """Return every tensor that `outputs` depend on, each after its inputs."""
     order: dict[Key, te.Tensor] = {}
     stack = [(tensor, False) for tensor in reversed(outputs)]
     while stack:
@@ -69,7 +69,7 @@ def producers_first(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
 
 
 def is_pure(outputs: Sequence[te.Tensor]) -> bool:
-    """Whether everything is a formula of its indices, with no hand-written loops."""
+    """Return whether every tensor is a formula of its indices, with no hand-written loops."""
     return all(
         isinstance(tensor.op, te.PlaceholderOp | te.ComputeOp)
         and not (is_reduction(tensor) and body_of(tensor).init)
@@ -77,17 +77,17 @@ def is_pure(outputs: Sequence[te.Tensor]) -> bool:
     )
 
 
-def free_sizes(outputs: Sequence[te.Tensor]) -> list[tirx.Var]:
+def symbolic_sizes(outputs: Sequence[te.Tensor]) -> list[tirx.Var]:
     return sizes.variables(*(part for x in producers_first(outputs) for part in (x.op, x.shape)))
 
 
 def formulas(op: te.tensor.Operation) -> list[Expr]:
-    """All that a compute op evaluates: its bodies, and the bounds of its reduction."""
+    """Return all that a compute op evaluates: its bodies, and the bounds of its reduction."""
     return [*op.body, *(x for axis in op.reduce_axis for x in (axis.dom.min, axis.dom.extent))]
 
 
 def inputs_of(op: te.tensor.Operation) -> list[te.Tensor]:
-    """Unlike TVM's `input_tensors`, this includes those that only bound a reduction."""
+    """Return TVM's `input_tensors` of an op, and the tensors that only bound its reduction."""
     return [*op.input_tensors, *bounding(op)]
 
 
@@ -98,7 +98,7 @@ def bounding(op: te.tensor.Operation) -> list[te.Tensor]:
 
 
 def is_view(tensor: te.Tensor) -> bool:
-    """Whether it only moves data: a reshape, slice, pad, concatenation or constant."""
+    """Return whether a tensor only moves data: a reshape, slice, pad, concatenation or constant."""
 
     def moves(node: Expr) -> bool:
         if parts := expr.branches(node):

@@ -1,4 +1,4 @@
-"""Tensor expressions that move data."""
+"""These tensor expressions move data."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ def clamp(position: Expr, extent: Extent) -> Expr:
 
 
 def compute(shape: Sequence[Extent], element: Callable[..., Expr], name: str) -> te.Tensor:
-    """`te.compute` with 64-bit indices."""
+    """Call `te.compute` with 64-bit indices."""
     return te.compute([size(extent) for extent in shape], element, name)
 
 
 def table(elements: np.ndarray, dtype: str) -> te.Tensor:
-    """A few numbers and sizes."""
+    """Return a tensor that holds a few numbers and sizes."""
 
     def element(*at: Expr) -> Expr:
         values = [
@@ -66,12 +66,12 @@ def table(elements: np.ndarray, dtype: str) -> te.Tensor:
 
 
 def elementwise(function: Callable[..., Expr], *tensors: te.Tensor) -> te.Tensor:
-    """`function` of the elements of tensors of one shape."""
+    """Apply `function` to the elements of tensors of one shape."""
     return te.compute(tensors[0].shape, lambda *at: function(*(x(*at) for x in tensors)), "map")
 
 
 def reshape(x: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
-    """Only axes that are merged or split have their indices divided."""
+    """Reshape `x`, dividing the indices of only those axes that are merged or split."""
     old, shape = shape_of(x), list(map(sizes.current, shape))
     if sizes.is_fixed(*old, *shape) or 0 in old:
         return topi.reshape(x, [size(extent) for extent in shape])
@@ -96,7 +96,7 @@ def reshape(x: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
 
 
 def strided(x: te.Tensor, spans: Sequence[Span]) -> te.Tensor:
-    """The elements at `spans`, which has one for every axis."""
+    """Return the elements of `x` at `spans`, which has a span for every axis."""
 
     def element(*at: Expr) -> Expr:
         return x(*(i * size(s.step) + size(s.start) for i, s in zip(at, spans, strict=True)))
@@ -105,7 +105,7 @@ def strided(x: te.Tensor, spans: Sequence[Span]) -> te.Tensor:
 
 
 def concatenate(tensors: Sequence[te.Tensor], axis: int) -> te.Tensor:
-    """Like TOPI's, but its tests form a balanced tree, so that many inputs don't nest deeply."""
+    """Concatenate as TOPI does, but by a balanced tree of tests, which stays shallow."""
     starts = list(itertools.accumulate((shape_of(x)[axis] for x in tensors), initial=0))
     shape = list(shape_of(tensors[0]))
     shape[axis] = starts[-1]
@@ -167,7 +167,7 @@ def extend(x: te.Tensor, margins: Margins, mode: str) -> te.Tensor:
 
 
 def interpolate(x: te.Tensor, sources: te.Tensor, weights: te.Tensor, axis: int) -> te.Tensor:
-    """Along `axis`, element `i` is the sum over `j` of `weights[i, j] * x[sources[i, j]]`."""
+    """Sum `weights[i, j] * x[sources[i, j]]` over `j`, for each element `i` along `axis`."""
     shape = list(shape_of(x))
     shape[axis], taps = shape_of(sources)
 

@@ -1,4 +1,4 @@
-"""CPU schedules. Each may decline a nest, and the generic one takes what is left."""
+"""Each CPU schedule may decline a nest, and the generic one takes what is left."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from tvm import te
 from tvm.tirx import Var
 
-from schedules.cpu import generic, opaque, product, rolling, rows, winograd
+from schedules.contractions import match
+from schedules.cpu import contraction, generic, opaque, rolling, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
 from schedules.nest import Nest, merge_contiguous
-from schedules.products import match
 from schedules.program import Argument, Program, Scheduled, allocate, to_nests
 from topi_ext import expr, tensors
 
@@ -48,15 +48,15 @@ def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]
 
 
 _Run = tuple[list[Phase], int] | None
-"""The phases for several nests, and where those end."""
+"""A run is the phases for several nests, and the position after the last of those nests."""
 
 
 class _Chooser:
     def __init__(self, program: Program, cpu: Cpu, exact: bool) -> None:
         self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs} | program.read_later
-        self._nests = nests = [lower_maths(nest) for nest in _products_last(program.nests)]
+        self._nests = nests = [lower_maths(nest) for nest in _contractions_last(program.nests)]
         self._merged = [merge_contiguous(nest) for nest in nests]
-        self._products = [match(x, program.constants, pack_rows=True) for x in self._merged]
+        self._contractions = [match(x, program.constants, pack_rows=True) for x in self._merged]
         self._constants = program.unchanging()
         self._winograd = [None if exact else winograd.match(x, self._constants, cpu) for x in nests]
 
@@ -65,7 +65,7 @@ class _Chooser:
         return self._outputs | {access.source for access in expr.loads(*later)}
 
     def _is_constant(self, position: int) -> bool:
-        """Such a nest keeps a phase of its own, which then runs only once."""
+        """Return whether a nest is constant, and so keeps a phase of its own that runs once."""
         return self._nests[position].buffer in self._constants
 
     def padded_winograd(self, start: int) -> _Run:
@@ -76,8 +76,8 @@ class _Chooser:
         return None
 
     def by_lines(self, start: int) -> _Run:
-        is_direct = self._products[start] and not self._winograd[start]
-        if not is_direct or self._products[start + 1 : start + 2] != [None]:
+        is_direct = self._contractions[start] and not self._winograd[start]
+        if not is_direct or self._contractions[start + 1 : start + 2] != [None]:
             return None
         for stop in range(min(start + 3, len(self._nests)), start + 1, -1):
             nests, needed = self._nests[start:stop], self._needed_from(stop)
@@ -86,16 +86,18 @@ class _Chooser:
         return None
 
     def attention(self, start: int) -> _Run:
-        stop = next((i + 1 for i in range(start + 1, len(self._nests)) if self._products[i]), 0)
-        if not (self._products[start] and stop) or any(map(self._is_constant, range(start, stop))):
+        stop = next((i + 1 for i in range(start + 1, len(self._nests)) if self._contractions[i]), 0)
+        if not (self._contractions[start] and stop) or any(
+            map(self._is_constant, range(start, stop))
+        ):
             return None
         nests, needed = self._nests[start:stop], self._needed_from(stop)
-        phase = rows.between_products(nests, self._cpu, needed, self._constants)
+        phase = rows.between_contractions(nests, self._cpu, needed, self._constants)
         return ([phase], stop) if phase else None
 
     def by_rows(self, start: int) -> _Run:
         rest = range(start, len(self._nests))
-        limit = next((i for i in rest if self._products[i] or self._is_constant(i)), rest.stop)
+        limit = next((i for i in rest if self._contractions[i] or self._is_constant(i)), rest.stop)
         for stop in range(limit, start + 1, -1):
             if phase := rows.schedule(self._nests[start:stop], self._cpu, self._needed_from(stop)):
                 return [phase], stop
@@ -104,13 +106,13 @@ class _Chooser:
     def alone(self, position: int) -> list[Phase]:
         if conv := self._winograd[position]:
             return winograd.schedule(conv, self._cpu, None)
-        if found := self._products[position]:
-            return product.schedule(found, self._cpu)
+        if found := self._contractions[position]:
+            return contraction.schedule(found, self._cpu)
         return generic.schedule(self._merged[position], self._cpu, self._constants)
 
 
-def _products_last(nests: Sequence[Nest]) -> list[Nest]:
-    """What depends on the first product goes after all that doesn't, so that it is in one run."""
+def _contractions_last(nests: Sequence[Nest]) -> list[Nest]:
+    """Return the nests with the first contraction and its dependents last, as one run."""
     late: dict[Var, Nest] = {}
     for nest in nests:
         is_first = not late and nest.reduction and nest.reduction.factors

@@ -1,4 +1,4 @@
-"""Products of bytes, by the instructions that take a word of each factor and sum within it.
+"""Contractions of bytes use instructions that take a word of each factor and sum within it.
 
 A word of A may pass the end of its run. That is harmless, since B has zeros there.
 """
@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
+from schedules.contractions import Contraction
 from schedules.cpu.registers import Sums
 from schedules.hardware import Cpu
 from schedules.nest import Axis, Nest, along, positions, volume
-from schedules.products import Product
 from topi_ext import expr
 from topi_ext.sizes import is_fixed
 
@@ -25,7 +25,7 @@ _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 @dataclass(frozen=True)
 class Dot:
-    """Without VNNI the bytes are widened, since AVX2's instruction for bytes saturates."""
+    """This is a dot-product instruction. Without VNNI bytes are widened, as AVX2's saturates."""
 
     a_type: str
     b_type: str
@@ -35,7 +35,10 @@ class Dot:
         return 4 // expr.element_bytes(self.a_type)
 
     def add(self, sums: Sums, a: list[Expr], b: Expr) -> None:
-        """`a` loads the start of each row's word, and `b` the first of a row of words."""
+        """Add one word's products to the sums.
+
+        `a` loads the start of each row's word, and `b` the first of a row of words.
+        """
 
         def widened(access: Expr, count: int, further: expr.Index = 0) -> Expr:
             first = access.indices[0] + further
@@ -61,16 +64,20 @@ class Dot:
         return call(f"avx512.vpdpbusd.{32 * lanes}", total, unsigned, signed)
 
 
-def in_words(product: Product, cpu: Cpu) -> tuple[Dot, Product, list[Nest]] | None:
-    """The product with k counted in words, and any nest that must copy A first.
+def in_words(contraction: Contraction, cpu: Cpu) -> tuple[Dot, Contraction, list[Nest]] | None:
+    """Return the instruction, the contraction with k in words, and any nest that copies A first.
 
-    It must be a sum in int32 of unsigned by signed bytes, which lie side by side in A.
+    The contraction must be a sum in int32 of unsigned by signed bytes, which lie side by side in A.
     """
-    casts = [x.value for x in (product.a, product.b) if type(x) is tirx.Cast]
+    casts = [x.value for x in (contraction.a, contraction.b) if type(x) is tirx.Cast]
     types = list(map(expr.dtype_of, casts))
-    if not cpu.isa.dot or expr.dtype_of(product.a) != "int32" or sorted(types) != ["int8", "uint8"]:
+    if (
+        not cpu.isa.dot
+        or expr.dtype_of(contraction.a) != "int32"
+        or sorted(types) != ["int8", "uint8"]
+    ):
         return None
-    (a, b), (*runs, run) = casts, product.k
+    (a, b), (*runs, run) = casts, contraction.k
     if type(a) is not ir.TensorLoad or expr.stride(a, run[-1].var) != 1:
         return None
     if not is_fixed(length := volume(run)):
@@ -91,4 +98,4 @@ def in_words(product: Product, cpu: Cpu) -> tuple[Dot, Product, list[Nest]] | No
 
     words = tirx.reinterpret("int32", functools.reduce(operator.or_, map(part, range(dot.steps))))
     a = expr.substitute(a, along(run, word.var * dot.steps))
-    return dot, replace(product, a=a, b=words, k=[*runs, [word]]), copies
+    return dot, replace(contraction, a=a, b=words, k=[*runs, [word]]), copies

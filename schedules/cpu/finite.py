@@ -21,7 +21,7 @@ _REUSE = 16
 
 
 def shortcut(nest: Nest) -> tuple[list[Nest], Nest] | None:
-    """Nests that count, and one that gives what `nest` does if all the counts are 0."""
+    """Return nests that count infinities and NaNs, and a quicker `nest` for when there are none."""
     reduction = nest.reduction
     if not (reduction and nest.is_fixed and _is_extremum(reduction)):
         return None
@@ -60,13 +60,13 @@ def _is_finite(value: Expr) -> bool:
 
 
 def _is_never_nan(value: Expr) -> bool:
-    """One operation may overflow, but only a second could make a NaN of that."""
+    """Return whether finite inputs never make `value` NaN: that takes two operations in a row."""
     is_one = type(value := _bare(value)) in (tirx.Add, tirx.Sub, tirx.Mul)
     return all(map(_is_finite, expr.children(value) if is_one else [value]))
 
 
 def _counting(buffer: Var) -> Nest:
-    """In floats, since a sum of ones then never comes round to 0."""
+    """Return a nest that counts non-finite elements, in floats so that it never wraps to 0."""
     axis = Axis.new("k", expr.size_of(buffer))
     element = expr.load(buffer, axis.var)
     zero, one = (tirx.const(x, str(buffer.dtype)) for x in (0, 1))

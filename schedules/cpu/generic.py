@@ -1,4 +1,4 @@
-"""The schedule that takes any nest: outer axes become tasks, inner ones vector loops."""
+"""The generic schedule takes any nest: outer axes become tasks, and inner ones vector loops."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phas
 
 
 def _reordered(nest: Nest) -> Nest:
-    """A tuner may put another axis in the lanes, and another innermost in the reduction."""
+    """Return the nest with a tuner's choice of axes in the lanes and innermost in the reduction."""
 
     def ending(name: str, axes: Sequence[Axis]) -> list[Axis]:
         back = knobs.choose(name, 0, range(len(axes))) if axes[1:] else 0
@@ -54,7 +54,7 @@ def _reordered(nest: Nest) -> Nest:
 
 
 def _phase(nest: Nest, cpu: Cpu, shortcut: tuple[Expr, Nest] | None = None) -> Phase:
-    """`shortcut` is a test, and the nest to run instead when that holds."""
+    """Return a nest's phase. `shortcut` is a test, and the nest to run instead when that holds."""
     outer, chunk = _tasks(nest, cpu)
     loops = Loops()
     cut = nest.axes[len(outer)] if chunk else Axis.new("unit", 1)
@@ -84,7 +84,7 @@ def _phase(nest: Nest, cpu: Cpu, shortcut: tuple[Expr, Nest] | None = None) -> P
 
 
 def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
-    """The leading axes that number the tasks, and the chunks, if any, to cut the next into."""
+    """Return the leading axes that number the tasks, and the next axis's chunk length, or 0."""
     work, task = vector.cost(nest), knobs.choose("task", _TASK, (_TASK << 2 * i for i in range(5)))
     if work < SERIAL_BELOW and all(axis.is_fixed for axis in nest.axes):
         return (), 0

@@ -1,4 +1,4 @@
-"""Gets guards (padding, concatenation) out of inner loops, by splitting or testing outside."""
+"""Guards (padding, concatenation) leave inner loops by splitting them or by testing outside."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def segments(nest: Nest, axis: Axis) -> list[range]:
 
 
 def decide(loops: Loops, nest: Nest, versions: int = _MOST_VERSIONS) -> Iterator[Nest]:
-    """Test the guards that the nest's own loops don't affect, and yield it for each outcome."""
+    """Test the guards that the nest's own loops don't affect, and yield a nest for each outcome."""
     nest = nest.map(lambda root: expr.simplify(root, loops.analyzer, offsets=False))
     inner = {axis.var for axis in (*nest.axes, *nest.reduce_axes)}
     inner |= expr.bound(*nest.expressions)

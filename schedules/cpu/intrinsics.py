@@ -1,4 +1,4 @@
-"""Chooses how the CPU evaluates float operations: in vector form, and rounded as written."""
+"""The CPU evaluates float operations in vector form, and rounds them as they are written."""
 
 from __future__ import annotations
 
@@ -51,14 +51,14 @@ def _native(node: Expr) -> Expr | None:
 
 
 def functions(root: Expr) -> Expr:
-    """With each call of a maths function in its better form."""
+    """Return `root` with each call of a maths function in its better form."""
     node = expr.rebuild(root, list(map(functions, expr.children(root))))
     better = _function(node) if type(node) is ir.Call else None
     return node if better is None else better
 
 
 def _function(call: ir.Call) -> Expr | None:
-    """A better form for a call of a maths function, if there is one."""
+    """Return a better form for a call of a maths function, if there is one."""
     is_maths = call.op.name not in _NOT_MATHS and call.args and expr.is_float(call.args[-1])
     return _call(call.op, list(call.args), expr.dtype_of(call)) if is_maths else None
 
@@ -78,7 +78,7 @@ def is_fenced(value: Expr) -> bool:
 
 
 def hidden(index: Expr) -> Expr:
-    """The same index, of which LLVM knows nothing."""
+    """Return the same index in a form of which LLVM knows nothing."""
     return tirx.reinterpret(expr.INDEX, fenced(tirx.reinterpret("float64", index)))
 
 

@@ -1,6 +1,6 @@
-"""Operators written as loops (scan, sort, recurrence), in a model: as they stand.
+"""A model runs operators written as loops (scan, sort, recurrence) as they stand.
 
-If one is a single parallel loop, its steps are the tasks.
+If an operator is a single parallel loop, that loop's steps are the tasks.
 """
 
 from __future__ import annotations
@@ -24,15 +24,15 @@ from topi_ext import expr, sizes, tensors
 def schedule(
     arguments: Sequence[Argument], outputs: Sequence[te.Tensor], memory: Sequence[Memory]
 ) -> Phase:
-    """`memory` holds the arguments and then the outputs, all row-major."""
-    free = tensors.free_sizes([*outputs, *(each.tensor for each in arguments)])
+    """Return the loops as a phase. `memory` has the arguments and then the outputs, row-major."""
+    symbolic = tensors.symbolic_sizes([*outputs, *(each.tensor for each in arguments)])
     lowered = lower(
-        Schedule(outputs), [*free, *(x.tensor for x in arguments), *outputs], "main", {}
+        Schedule(outputs), [*symbolic, *(x.tensor for x in arguments), *outputs], "main", {}
     )
     function = tirx.transform.FlattenBuffer()(tvm.IRModule({"main": lowered.function}))["main"]
     loops, parameters = Loops(), list(function.params)
-    theirs = dict(zip(parameters, free, strict=False))
-    for parameter, at in zip(parameters[len(free) :], memory, strict=True):
+    theirs = dict(zip(parameters, symbolic, strict=False))
+    for parameter, at in zip(parameters[len(symbolic) :], memory, strict=True):
         loops.alias(parameter, at.buffer)
 
     stages = [x.op for x in tensors.producers_first(outputs) if x.op.input_tensors]
@@ -48,7 +48,7 @@ def schedule(
         return with_kind(loop, ForKind.SERIAL)
 
     def unbound(bind: tirx.Bind) -> Stmt:
-        return tirx.Evaluate(0) if bind.var in set(free) else bind
+        return tirx.Evaluate(0) if bind.var in set(symbolic) else bind
 
     body = tvm_ffi.structural_map(function.body, [(tirx.For, serial), (tirx.Bind, unbound)])
     body = map_expressions(body, intrinsics.functions)
@@ -58,7 +58,7 @@ def schedule(
 
 
 def _unnested(loop: tirx.For) -> Stmt:
-    """A vector loop written again by `Loops`, whose stores compile quickly however long."""
+    """Write a vector loop again with `Loops`, whose stores compile quickly however long."""
     stores, lanes = tirx.stmt_list(loop.body), expr.constant(loop.extent)
     is_plain = all(isinstance(x, tirx.BufferStore) for x in stores)
     if loop.kind != ForKind.VECTORIZED or not (lanes and is_plain):

@@ -1,4 +1,4 @@
-"""The innermost loops of a product: a tile of sums in registers, and the prefetch beside it."""
+"""A contraction's innermost loops keep a tile of sums in registers, and prefetch beside it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ CACHE_LINE = 64
 
 
 class Sums:
-    """`rows` by `columns` of them, from zero. The last vector of a row is whole."""
+    """Registers hold `rows` by `columns` sums, from zero. The last vector of a row is whole."""
 
     def __init__(self, loops: Loops, rows: int, columns: int, lanes: int, dtype: str) -> None:
         self.loops, self.rows, self.lanes = loops, rows, lanes
@@ -26,7 +26,7 @@ class Sums:
             loops.store(self.buffer, total.indices[0], tirx.const(0, dtype))
 
     def cells(self, columns: int | None = None) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Each row and column, and its sum."""
+        """Open loops over the tile, and yield the row, the column and their sum."""
         with self.loops.unrolled("row", self.rows) as i:
             for j in self.loops.vectors(columns or self.width, self.lanes, ForKind.UNROLLED):
                 yield i, j, expr.load(self.buffer, i * self.width + j)
@@ -37,13 +37,13 @@ class Sums:
 
 
 def unrolling(*extents: Extent) -> int:
-    """How many steps of a reduction to write out. If it isn't 4, none are left over."""
+    """Return how many steps of a reduction to write out. Unless that is 4, none are left over."""
     even = next(u for u in (4, 3, 2, 1) if all(same(n % u, 0) for n in extents))
     return 4 if even == 1 and min(map(typical, extents)) > 16 else even
 
 
 def prefetch(loops: Loops, buffer: Var, start: Index, count: int) -> None:
-    """Bring `count` elements into L2. They need not exist."""
+    """Bring `count` elements into L2. The elements need not exist."""
     read, into_l2, data = (tirx.IntImm("int32", value) for value in (0, 2, 1))
     for extra in range(0, count, CACHE_LINE // expr.element_bytes(str(buffer.dtype))):
         address = tirx.address_of(expr.load(buffer, start + extra))

@@ -1,4 +1,4 @@
-"""Runs a product, a window over its result and a product after that, a line of the image at a time.
+"""This schedule runs a contraction, a window and another contraction a line at a time.
 
 This is an inverted residual block, or a convolution and its pooling. A thread keeps only the few
 lines that the window covers, in a ring, so the widest tensors never leave its cache. A task is one
@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import products
-from schedules.cpu import generic, product, rows, vector
+from schedules import contractions
+from schedules.cpu import contraction, generic, rows, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Nest, flat_index, merge_contiguous, positions, volume
@@ -29,7 +29,7 @@ _FEWEST_LINES = 24
 
 @dataclass(frozen=True)
 class _Window:
-    """Line `y` of its result reads `span` lines of the product's, from `y * stride - before`."""
+    """A window's line `y` reads `span` lines of the contraction's, from `y * stride - before`."""
 
     access: Expr
     line: Expr
@@ -42,7 +42,7 @@ class _Window:
 def schedule(
     nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var], constants: Collection[Var]
 ) -> list[Phase] | None:
-    """For two nests or three, with their channels last. The phases that pack weights come first."""
+    """Return the phases for two or three channels-last nests, with weight packing first."""
     first, middle, *after = nests
     are_images = all(len(x.axes) == len(first.axes) >= 3 for x in nests)
     is_fixed = are_images and all(axis.is_fixed for x in nests for axis in x.axes[-3:])
@@ -84,10 +84,10 @@ def schedule(
     phases = [phase for nest in packings for phase in generic.schedule(nest, cpu)]
     multiplying: list[Phase] = []
     for nest in (merge_contiguous(moved.substitute(where)), *last):
-        found = products.match(nest, constants)
+        found = contractions.match(nest, constants)
         if found is None or not all(x.source in constants for x in expr.loads(found.b)):
             return None
-        *before, own = product.schedule(found, cpu)
+        *before, own = contraction.schedule(found, cpu)
         if len(before) > 1 or not expr.variables(found.b).isdisjoint((image, y, line)):
             return None
         phases, multiplying = phases + before, [*multiplying, own]
@@ -107,7 +107,7 @@ def schedule(
 
 
 def _pays(nests: Sequence[Nest], cpu: Cpu, constants: Collection[Var]) -> bool:
-    """Whether the first result would leave the cache, and the weights stay in it."""
+    """Return whether the first nest's result would leave the cache, and the weights stay in it."""
     read = {x.source for nest in nests for x in expr.loads(*nest.sources) if x.source in constants}
     weights, result = (
         sum(sizes.example(expr.size_of(x)) * expr.element_bytes(str(x.dtype)) for x in buffers)
@@ -143,7 +143,7 @@ def _window(first: Nest, middle: Nest) -> _Window | None:
 
 
 def _stays_in_lines(window: _Window, first: Nest, middle: Nest) -> bool:
-    """Whether, where its guard holds, it never runs off a line or an image into the next."""
+    """Return whether the window, where its guard holds, never runs off a line or an image."""
     known = [expr.index(0)]
     for parts in filter(None, map(expr.branches, expr.walk(*middle.sources))):
         if any(x.same_as(window.access) for x in expr.loads(parts[1])):

@@ -1,6 +1,6 @@
-"""Runs several nests a few rows at a time, while those are in cache.
+"""This schedule runs several nests a few rows at a time, while those rows are in cache.
 
-That is what softmax and layer norm want, and with a product at each end it is attention.
+That is what softmax and layer norm want, and with a contraction at each end it is attention.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
-from schedules import knobs, products
-from schedules.cpu import generic, product, vector
+from schedules import contractions, knobs
+from schedules.cpu import contraction, generic, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import (
@@ -33,26 +33,26 @@ from topi_ext.sizes import Extent
 _FEWEST_ROWS = 4
 # Short rows go several at a time, since each step on one waits for the step before.
 _SHORT_ROWS = 8
-# The rows that a product takes at a time, at least and at most.
-_PRODUCT_ROWS = 48, 96
+# The rows that a contraction takes at a time, at least and at most.
+_CONTRACTION_ROWS = 48, 96
 # Enough to pay for packing the other factor again.
 _ROWS_OF_A_TASK = 256
 
 
 @dataclass(frozen=True)
 class Member:
-    """A nest whose rows are numbered by `outer` and then `row`."""
+    """A member is a nest whose rows are numbered by `outer` and then `row`."""
 
     nest: Nest
     outer: Sequence[Axis]
     row: Axis
 
     def row_size(self, buffer: Var) -> Extent:
-        """None unless the buffer divides into the rows."""
+        """Return the size of a row of `buffer`, or None unless the buffer divides into the rows."""
         return sizes.exact_quotient(expr.size_of(buffer), volume((*self.outer, self.row)))
 
     def within_row(self, access: Expr) -> Expr | None:
-        """Where in its own row a load is, if it is there."""
+        """Return a load's offset within the row being computed, or None if it may lie outside."""
         rows, offset, size = (
             (*self.outer, self.row),
             access.indices[0],
@@ -74,7 +74,7 @@ class Member:
         return rest if analyzer.is_within(rest, expr.index(size)) else None
 
     def block(self, group: Expr, top: Expr, height: Extent, private: Mapping[Var, Var]) -> Nest:
-        """Some rows of it. `private` maps buffers to scratch that holds only those rows."""
+        """Return a nest for `height` rows. `private` maps buffers to scratch for those rows."""
         nest, row = self.nest, Axis.new("row", height)
         rows = [] if row.is_single else [row]
 
@@ -96,15 +96,15 @@ class Member:
 
 
 def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase | None:
-    """One phase for all of `nests`, or None unless they share leading axes and keep within them."""
+    """Return one phase for `nests`, or None unless they share leading axes and keep within them."""
     deepest = min(len(nest.axes) - (not vector.reduces_along_memory(nest, cpu)) for nest in nests)
     cost = sum(map(vector.cost, nests))
     is_small = cost < generic.SERIAL_BELOW and all(nest.is_fixed for nest in nests)
     for depth in range(max(deepest, 0), -1, -1):
         rows = nests[0].axes[:depth]
-        is_free = not all(row.is_fixed for row in rows)
+        is_symbolic = not all(row.is_fixed for row in rows)
         each = cost // typical_volume(rows)
-        are_short = is_free and each < generic.SERIAL_BELOW
+        are_short = is_symbolic and each < generic.SERIAL_BELOW
         if not (is_small or are_short) and sure_volume(rows) < _FEWEST_ROWS:
             break
         if members := align(nests, rows):
@@ -114,10 +114,13 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
     return None
 
 
-def between_products(
+def between_contractions(
     nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var], constants: Collection[Var]
 ) -> Phase | None:
-    """The same, for nests that start and end with a product. Its columns must be one axis."""
+    """Return one phase for nests that start and end with a contraction, or else None.
+
+    The first contraction's columns must be one axis.
+    """
     *before, last = nests
     written = {nest.buffer for nest in before}
     main = next((x for x in expr.loads(*last.sources) if x.source in written), None)
@@ -129,9 +132,9 @@ def between_products(
     if not members:
         return None
     row_bytes = nests[0].axes[-1].typical * expr.element_bytes(str(nests[0].buffer.dtype))
-    fewest, most = _PRODUCT_ROWS
+    fewest, most = _CONTRACTION_ROWS
     band = _Band(members, cpu, needed_later, max(fewest, min(most, cpu.l2_bytes // 8 // row_bytes)))
-    return band.with_products(constants)
+    return band.with_contractions(constants)
 
 
 def align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[Member] | None:
@@ -151,7 +154,7 @@ def align(nests: Sequence[Nest], rows: Sequence[Axis]) -> list[Member] | None:
 
 
 class _Band:
-    """The rows go in equal blocks of at most `most`. The last steps back, or else is shorter."""
+    """A band takes rows in equal blocks of at most `most`. The last steps back, or is shorter."""
 
     def __init__(
         self, members: Sequence[Member], cpu: Cpu, needed_later: set[Var], most: int
@@ -164,7 +167,7 @@ class _Band:
         self._private = self._scratch()
 
     def _scratch(self) -> dict[Var, Var]:
-        """A block of each buffer that stays here. One that is done with is used again."""
+        """Return scratch for a block of each private buffer, reusing what is no longer read."""
         homes: dict[Var, Var] = {}
         for position, member in enumerate(self._members):
             buffer, later = member.nest.buffer, self._members[position:]
@@ -204,8 +207,8 @@ class _Band:
                     vector.emit(loops, member.block(group, top, height, self._private), self._cpu)
         return loops.phase(task, tasks, *self._writes)
 
-    def with_products(self, constants: Collection[Var]) -> Phase | None:
-        """A task packs the products' other factors, and then takes several blocks."""
+    def with_contractions(self, constants: Collection[Var]) -> Phase | None:
+        """Return a phase whose tasks pack each contraction's B, and then take several blocks."""
         loops, is_few = self._loops, sizes.example(self._groups) < 4
         most = ceil_div(_ROWS_OF_A_TASK // (4 if is_few else 1), sizes.typical(self._height))
         parts = ceil_div(self._blocks, most)
@@ -215,11 +218,11 @@ class _Band:
         steps: list[Nest | Phase] = []
         for member in self._members:
             nest = member.block(group, top, self._height, self._private)
-            found = products.match(nest, constants)
+            found = contractions.match(nest, constants)
             if found is None:
                 steps.append(nest)
                 continue
-            *packings, multiplying = product.schedule(found, self._cpu)
+            *packings, multiplying = contraction.schedule(found, self._cpu)
             own = {top, *self._private.values(), *self._writes}
             if any(own.intersection(tirx.analysis.undefined_vars(x.body)) for x in packings):
                 return None

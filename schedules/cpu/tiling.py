@@ -1,4 +1,4 @@
-"""Chooses the register tile and the cache blocks of a matrix product from the hardware."""
+"""This module chooses a contraction's register tile and cache blocks from the hardware."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FEWEST_TASKS = 16
 
 @dataclass(frozen=True)
 class Sizes:
-    """`batch` products of an `m` by `k` matrix A and a `k` by `n` matrix B."""
+    """These sizes describe `batch` matmuls of an `m` by `k` matrix A and a `k` by `n` matrix B."""
 
     batch: int
     m: int
@@ -31,14 +31,14 @@ class Sizes:
     k: int
     element_bytes: int
     row_run: int
-    """How many consecutive rows of A lie at a fixed distance from each other."""
+    """This many consecutive rows of A lie at a fixed distance from each other."""
     row_bytes: int
-    """The memory of A per row: less than `k` elements where windows overlap."""
+    """A takes this much memory per row, which is less than `k` elements where windows overlap."""
     k_unit: int
     """Blocks of the reduction must be a multiple of this."""
-    free_m: bool = False
-    free_run: bool = False
-    """Whether `m` and `row_run` are only typical, so that tiles can't be fitted to them."""
+    symbolic_m: bool = False
+    symbolic_run: bool = False
+    """These two say that `m` or `row_run` is only typical, so that tiles can't be fitted to it."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Tiling:
     block_panels: int
     block_k: int
     panels_outside: bool
-    """Whether a panel of B passes over the block's rows, or a tile of rows over its panels."""
+    """If true, a panel of B passes over the block's rows; else a tile passes over its panels."""
 
     @property
     def width(self) -> int:
@@ -127,13 +127,13 @@ def _shares_out(tasks: int) -> bool:
 
 
 def register_tile(sizes: Sizes, cpu: Cpu, lanes: int) -> tuple[int, int, int]:
-    """The fastest one's `rows`, `vectors` and `run`."""
+    """Return the `rows`, `vectors` and `run` of the fastest register tile."""
     fitting = [tile[1:] for tile in sorted(_register_tiles(sizes, cpu, lanes))]
     return fitting[knobs.choose("register_tile", 0, range(min(len(fitting), 8)))]
 
 
 def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float, int, int, int]]:
-    """Every tile that fits the registers, with an estimate of the time that it takes."""
+    """Yield every tile that fits the registers, with an estimate of the time that it takes."""
     all_vectors = ceil_div(sizes.n, lanes)
     for vectors in range(1, min(all_vectors, 8) + 1):
         # Besides the sums: a row of B, and one element of A.
@@ -141,12 +141,12 @@ def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float,
         widths = [(all_vectors // vectors, vectors), (1, all_vectors % vectors)]
         for run in {sizes.m, sizes.row_run}:
             scattered = run > sizes.row_run
-            is_free = sizes.free_m if scattered else sizes.free_run
+            is_symbolic = sizes.symbolic_m if scattered else sizes.symbolic_run
             for rows in range(1, min(most_rows, run) + 1):
                 time = sum(
                     down * across * _tile_time(high, wide, sizes.k, scattered)
                     for down, high in (
-                        [(run / rows + 0.5, rows)] if is_free else even_parts(run, rows)
+                        [(run / rows + 0.5, rows)] if is_symbolic else even_parts(run, rows)
                     )
                     for across, wide in widths
                     if wide
@@ -155,7 +155,7 @@ def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float,
 
 
 def _tile_time(rows: int, vectors: int, k: int, scattered: bool) -> float:
-    """In half cycles. Loads overlap the arithmetic, but those of B come from L2 at best."""
+    """Return a tile's half cycles. Loads overlap the arithmetic, but B's come from L2 at best."""
     sums = rows * vectors
     step = max(sums, rows + vectors, _SUMS_IN_FLIGHT) + 0.1 * rows + 0.5 * vectors
     return step * k + 2 * sums + (12 * rows if scattered else 0) + 10

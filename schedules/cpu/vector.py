@@ -1,4 +1,4 @@
-"""Vector loops for any nest, on one thread: maps, windows and reductions."""
+"""This module writes one thread's vector loops for any nest: maps, windows and reductions."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ def emit(loops: Loops, nest: Nest, cpu: Cpu) -> None:
 
 
 def lanes_for(nest: Nest, cpu: Cpu) -> int:
-    """As many lanes as a register holds of the widest type, and no more than for 4 bytes."""
+    """Return how many lanes to compute at once.
+
+    A register counts as holding the nest's widest type, and one of at least 4 bytes.
+    """
     buffers = [nest.buffer, *(access.source for access in expr.loads(*nest.expressions))]
     # An index that is loaded once for all lanes doesn't count.
     last = {axis.var for axis in (*nest.axes[-1:], *nest.reduce_axes[-1:])}
@@ -57,12 +60,12 @@ def lanes_for(nest: Nest, cpu: Cpu) -> int:
 
 
 def interleaving(value: Expr) -> int:
-    """How many vectors to compute at once. A polynomial's steps each wait for the last."""
+    """Return how many vectors to compute at once, as a polynomial's steps wait for each other."""
     return _CHAINS if _size(value) > 1.5 * _LONG_FORMULA else 1
 
 
 def reduces_along_memory(nest: Nest, cpu: Cpu) -> bool:
-    """Whether to put the reduction's last axis in the lanes, rather than the output's."""
+    """Return whether to put the reduction's last axis in the lanes, rather than the output's."""
     main = nest.main_load()
     if not nest.reduce_axes or not nest.axes or nest.is_ordered:
         return bool(nest.reduce_axes) and not nest.is_ordered
@@ -84,7 +87,7 @@ def _store(loops: Loops, nest: Nest, where: dict[Var, Index], totals: Sequence[E
 
 
 class _Accumulators:
-    """A reduction's running values, `size` of each, held in registers."""
+    """Registers hold `size` copies of each of a reduction's running values."""
 
     def __init__(self, loops: Loops, reduction: Reduction, size: int, lanes: int) -> None:
         self._loops, self._reduction = loops, reduction
@@ -127,7 +130,7 @@ def _blocks(loops: Loops, span: range, size: int) -> Iterator[tuple[Expr, int]]:
 def _overlapping(
     loops: Loops, extent: Extent, lengths: Sequence[int]
 ) -> Iterator[tuple[Expr, int]]:
-    """Cover a free size with the longest blocks that fit. The last steps back to end with it."""
+    """Cover a symbolic size with the longest blocks that fit. The last block steps back."""
     length, *shorter = lengths
     if shorter and not sizes.at_least(extent, length):
         with loops.when(expr.index(extent) >= length):
@@ -164,7 +167,7 @@ def tile_shape(nest: Nest, lanes: int) -> tuple[int, int]:
 
 
 def _ruled_shape(nest: Nest, lanes: int) -> tuple[int, int]:
-    """The last axis goes in the lanes; a reduction works on several rows or vectors at once."""
+    """Return a tile's height and width. A reduction takes several rows or vectors at once."""
     row, column = _last_two(nest)
     if not nest.reduce_axes:
         return lanes if _is_transposed(nest, row, column) else 1, lanes
@@ -236,7 +239,7 @@ def _is_transposed(nest: Nest, row: Axis, column: Axis) -> bool:
 
 
 def transposing(nest: Nest) -> Nest:
-    """If the input is contiguous along another axis than the output, tile those two together."""
+    """Move the input's contiguous axis beside the output's, so that a tile covers both."""
     for axis in nest.axes[:-1]:
         if _is_transposed(nest, axis, nest.axes[-1]):
             others = [each for each in nest.axes[:-1] if each is not axis]
@@ -273,7 +276,7 @@ def _steps(loops: Loops, nest: Nest) -> Iterator[Nest]:
 
 
 def _reduce_across_lanes(loops: Loops, nest: Nest, lanes: int) -> None:
-    """One output: each lane reduces its share of the last axis, and then the lanes combine."""
+    """Write one output: each lane reduces its share of the last axis, and then lanes combine."""
     assert nest.reduction is not None
     *outer, last = nest.reduce_axes
     chains = knobs.choose("chains", _CHAINS, (1, 2, 4, 8))
@@ -306,6 +309,6 @@ def is_long(value: Expr) -> bool:
 
 
 def cost(nest: Nest) -> int:
-    """Roughly the scalar instructions that the nest runs."""
+    """Return roughly how many scalar instructions the nest runs."""
     reducing = _size(*nest.sources) * typical_volume(nest.reduce_axes) if nest.reduction else 0
     return typical_volume(nest.axes) * (reducing + _size(nest.value))

@@ -1,4 +1,4 @@
-"""GPU schedules, for CUDA and OpenCL alike."""
+"""These GPU schedules serve CUDA and OpenCL alike."""
 
 from __future__ import annotations
 

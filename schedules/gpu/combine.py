@@ -1,4 +1,4 @@
-"""Reduces values across the threads of a block."""
+"""This module reduces values across the threads of a block."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from schedules.nest import Reduction
 from topi_ext import expr
 
 Threads = Sequence[tuple[Expr, int]]
-"""The index and the extent of some thread axes."""
+"""Each pair is the index and the extent of a thread axis."""
 
 
 def combine_across_threads(
     loops: Loops, reduction: Reduction, values: Sequence[Expr], across: Threads, apart: Threads = ()
 ) -> list[Expr]:
-    """The totals, in every thread, by a tree in shared memory. All threads must get here."""
+    """Return the totals in every thread, by a tree in shared memory. All threads must get here."""
     member, group = (expr.ravel([i for i, _ in x], [n for _, n in x]) for x in (across, apart))
     count, groups = (math.prod(n for _, n in x) for x in (across, apart))
     trees = [

@@ -1,4 +1,4 @@
-"""Arithmetic and maths functions, as a GPU's own compiler has them."""
+"""This module writes arithmetic and maths functions as a GPU's own compiler has them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OPERATORS = (*expr.ARITHMETIC, tirx.Select, tirx.LShift, tirx.BitwiseNot)
 
 
 def functions(root: Expr, kind: str) -> Expr:
-    """With each maths function as the device's exact one, and small integers that wrap."""
+    """Return `root` with the device's exact maths functions, and with small integers that wrap."""
     args = [functions(child, kind) for child in expr.children(root)]
     node, dtype = expr.rebuild(root, args), expr.dtype_of(root)
     if dtype in _PROMOTED and isinstance(node, _OPERATORS):
@@ -46,7 +46,7 @@ def _call(name: str, args: list[Expr], kind: str) -> Expr:
 
 
 def rounded(node: Expr, kind: str) -> Expr | None:
-    """A product that the compiler won't fuse with the next addition, as on the CPU."""
+    """Return a product that the compiler won't fuse with the next addition, as on the CPU."""
     dtype = expr.dtype_of(node)
     if type(node) is not tirx.Mul or dtype == "float16":
         return None

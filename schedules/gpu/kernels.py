@@ -1,4 +1,4 @@
-"""One kernel for each nest: tiled products, a block for each long reduction, or a thread each."""
+"""Each nest becomes a kernel: a tiled contraction, or a block or a thread for each output."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules import ieee, knobs, products
+from schedules import contractions, ieee, knobs
 from schedules.gpu.combine import combine_across_threads
 from schedules.gpu.intrinsics import rounded
 from schedules.hardware import Gpu
@@ -24,23 +24,23 @@ from topi_ext.sizes import Extent, is_fixed, typical
 
 # Fewer outputs than this don't fill a GPU with a thread each.
 _FEW = 16384
-# A thread of a product sums at most this many rows by this many columns.
+# A thread of a contraction sums at most this many rows by this many columns.
 _MOST_EACH = 4
 _MOST_BLOCKS = (1 << 31) - 1
 
 
 def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nest], list[Phase]]:
-    """The nests that pack its weights, and its kernels."""
+    """Return the nests that pack the weights of `nest`, and the kernels that compute it."""
     nest = merge_contiguous(ieee.exact_nest(nest, lambda node: rounded(node, gpu.kind)))
     sizes = (x for x in (16, 64, 128, 256) if x <= gpu.threads)
     gpu = replace(gpu, threads=knobs.choose("threads", gpu.threads, sizes))
     side = 1 << (gpu.threads.bit_length() - 1) // 2
-    found = products.match(nest, constants)
+    found = contractions.match(nest, constants)
     if found and min(typical_volume(found.m), typical_volume(found.n)) >= 8 and side >= 4:
         in_order = nest.with_axes(nest.axes, found.k_axes)
         packed, packings = repack(in_order, constants)
-        found = products.match(packed, {*constants, *(x.buffer for x in packings)}) or found
-        _product(loops := _Kernel(), found, side, gpu.units)
+        found = contractions.match(packed, {*constants, *(x.buffer for x in packings)}) or found
+        _contraction(loops := _Kernel(), found, side, gpu.units)
         return packings, [loops.writing(nest)]
 
     wanted = _FEW // gpu.threads // typical_volume(nest.axes) * 4
@@ -66,7 +66,7 @@ def schedule(nest: Nest, gpu: Gpu, constants: Collection[Var]) -> tuple[list[Nes
 
 class _Kernel(Loops):
     def blocks(self, count: Extent) -> AbstractContextManager[Expr]:
-        """A free count is no part of the code: the launch supplies it."""
+        """Open the loop over blocks. The launch, not the code, gives a symbolic count."""
         self._count = count
         return self.threads("blockIdx.x", count if is_fixed(count) else _MOST_BLOCKS)
 
@@ -143,12 +143,20 @@ def _block_per_output(loops: _Kernel, nest: Nest, most: int) -> None:
             _store(loops, nest, where, totals)
 
 
-def _product(loops: _Kernel, product: products.Product, side: int, units: int) -> None:
-    """A block stages strips of both factors in shared memory; a thread sums a few by a few."""
-    in_a = expr.variables(product.a)
-    batch = [axis for axis in product.batch if axis.var in in_a]
-    rows, columns = product.m, [axis for axis in product.batch if axis not in batch] + product.n
-    m, n, k = volume(rows), volume(columns), volume(product.k_axes)
+def _contraction(
+    loops: _Kernel, contraction: contractions.Contraction, side: int, units: int
+) -> None:
+    """Write a contraction whose blocks stage strips of both factors in shared memory.
+
+    Each thread sums a few rows by a few columns.
+    """
+    in_a = expr.variables(contraction.a)
+    batch = [axis for axis in contraction.batch if axis.var in in_a]
+    rows, columns = (
+        contraction.m,
+        [axis for axis in contraction.batch if axis not in batch] + contraction.n,
+    )
+    m, n, k = volume(rows), volume(columns), volume(contraction.k_axes)
     tall, wide = (
         min(_MOST_EACH, 1 << (ceil_div(typical(x), side) - 1).bit_length()) for x in (m, n)
     )
@@ -162,7 +170,7 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
         Axis.new("i", ceil_div(m, tall * side)),
         Axis.new("j", ceil_div(n, wide * side)),
     ]
-    dtype = expr.dtype_of(product.a)
+    dtype = expr.dtype_of(contraction.a)
     zero = tirx.const(0, dtype)
     with (
         loops.blocks(volume(grid)) as block,
@@ -179,11 +187,15 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
             factor: Expr, axes: Sequence[Axis], first: Expr, each: int, start: Expr, into: Var
         ) -> None:
             # Neighbouring threads read neighbouring elements, whichever way those run.
-            along_k = expr.stride(expr.loads(factor)[0], product.k_axes[-1].var) == 1
+            along_k = expr.stride(expr.loads(factor)[0], contraction.k_axes[-1].var) == 1
             across, depth = (y, x) if along_k else (x, y)
             with loops.unrolled("part", each) as part:
                 i = part * side + across
-                at = where | positions(axes, first + i) | positions(product.k_axes, start + depth)
+                at = (
+                    where
+                    | positions(axes, first + i)
+                    | positions(contraction.k_axes, start + depth)
+                )
                 inside = loops.analyzer.simplify(
                     tirx.And(first + i < volume(axes), start + depth < k)
                 )
@@ -201,8 +213,8 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
             loops.store(sums, slot, zero)
         with loops.loop("strip", ceil_div(k, side)) as number:
             loops.barrier()
-            strip(product.a, rows, top, tall, number * side, a)
-            strip(product.b, columns, left, wide, number * side, b)
+            strip(contraction.a, rows, top, tall, number * side, a)
+            strip(contraction.b, columns, left, wide, number * side, b)
             loops.barrier()
             with (
                 loops.loop("k", side) as depth,
@@ -218,4 +230,4 @@ def _product(loops: _Kernel, product: products.Product, side: int, units: int) -
             row, column = top + y * tall + i, left + x * wide + j
             with loops.only_if([row < m, column < n]):
                 at = where | positions(rows, row) | positions(columns, column)
-                _store(loops, product.nest, at, [expr.load(sums, i * wide + j)])
+                _store(loops, contraction.nest, at, [expr.load(sums, i * wide + j)])

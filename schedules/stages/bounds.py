@@ -1,4 +1,4 @@
-"""Where each stage is computed, and which region of it is needed there."""
+"""This module works out where each stage is computed, and which region of it is needed there."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Load = Callable[[te.Tensor, list[Expr]], Expr]
 
 
 class Formulas(Translator):
-    """Translates with the inlined stages expanded. `load` says what any other read is."""
+    """This translator expands the inlined stages. `load` says what any other read is."""
 
     def __init__(self, schedule: Schedule, symbols: Values, analyzer: Analyzer, load: Load) -> None:
         super().__init__(analyzer)
@@ -51,7 +51,7 @@ class Formulas(Translator):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """A leaf of a stage. `var` stands for its position until the loop is written."""
+    """A loop is a leaf of a stage. `var` stands for its position until the loop is written."""
 
     owner: Placed
     leaf: Var
@@ -62,7 +62,7 @@ class Loop:
 
 @dataclass(eq=False)
 class Placed:
-    """A stage that isn't inlined. It computes the box at `starts` of size `sizes`."""
+    """A placed stage is one that isn't inlined. It computes the box at `starts` of size `sizes`."""
 
     stage: Stage
     outside: list[Loop]
@@ -73,10 +73,10 @@ class Placed:
     renamed: Mapping[Var, Expr]
     loops: list[Loop] = field(default_factory=list)
     lengths: dict[Loop, Expr] = field(default_factory=dict)
-    """Of the loops. What is read from memory is left `unknown`."""
+    """This gives each loop's length. What a length reads from memory is left `unknown`."""
 
     def extents(self, formulas: Formulas, values: Values) -> dict[Var, Expr]:
-        """Of every axis. `values` has the stage's own axes, which a reduction's bounds may use."""
+        """Return every axis's extent. A reduction's bounds may use the axes in `values`."""
         op = self.stage.op
         extents = {var: expr.index(1) for var in self.stage._axes}
         extents |= {axis.var: size for axis, size in zip(op.axis, self.sizes, strict=True)}
@@ -97,7 +97,7 @@ class Placed:
         spanned: Collection[Loop] = (),
         spans: dict[Var, Expr] | None = None,
     ) -> tuple[dict[Var, Expr], dict[Var, Expr], list[Expr]]:
-        """The value of each of the op's axes, every extent, and the tests that all are in range.
+        """Return the value of each of the op's axes, every extent, and the tests of their ranges.
 
         An axis that the `spanned` loops cover whole gets a variable of its own, with its extent
         put in `spans`. That is exact where the loops overshoot.
@@ -134,12 +134,12 @@ class Placed:
 
 
 def place(schedule: Schedule, parameters: Parameters) -> dict[Stage, Placed]:
-    """For the stages that compute something and aren't inlined, each after those that it reads."""
+    """Place the stages that compute something and aren't inlined, each after those it reads."""
     return _Placer(schedule, parameters).placed
 
 
 def unknown(tensor: te.Tensor, _: list[Expr]) -> Expr:
-    """A read, where only that it is one matters."""
+    """Return a load that stands for a read, where only the fact of reading matters."""
     return expr.load(expr.buffer("unknown", 0, str(tensor.dtype.dtype)), 0)
 
 
@@ -220,7 +220,7 @@ class _Placer:
         return outside
 
     def _shrink(self, placed: Placed) -> None:
-        """To the box around what its readers need in one step of the loop that it is in."""
+        """Shrink a stage to the box that its readers need in one step of the loop around it."""
         stage = placed.stage
         together = (*THREADS, "vthread") if placed.scope == "shared" else ()
         fixed = {loop for loop in placed.outside if loop.mark not in together}
@@ -260,7 +260,7 @@ class _Placer:
     def _interval(
         self, indices: Sequence[Expr], spans: Mapping[Var, Expr], known: set[Var]
     ) -> tuple[Expr, Expr] | None:
-        """A start and a size that cover `indices`, if the size can be the same at every step."""
+        """Return a start and a size that cover `indices`, if one size can serve every step."""
         analyzer, ends = self._analyzer, []
         for index in indices:
             used = {var: spans[var] for var in expr.variables(index) if var in spans}
@@ -288,7 +288,7 @@ class _Placer:
 
 
 def _scope(stage: Stage, outside: Sequence[Loop]) -> str:
-    """As given, or else the narrowest that its place among the GPU's threads allows."""
+    """Return a stage's given scope, or else the narrowest that its place among threads allows."""
     if not outside:
         return stage._scope or "global"
     around = {loop.mark for loop in outside} | {loop.mark for loop in outside[0].owner.loops}
@@ -312,7 +312,7 @@ def _check_covered(
     reads: list[list[Expr]],
     analyzer: Analyzer,
 ) -> None:
-    """An argument must be computed in full, which is sure only if its reader is its twin."""
+    """Check that an argument is computed in full, which is sure only if its reader is its twin."""
 
     def same(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
         return len(a) == len(b) and all(map(analyzer.can_prove_equal, a, b))

@@ -1,4 +1,4 @@
-"""Writes the loops of a classic schedule."""
+"""This module writes the loops of a classic schedule."""
 
 from __future__ import annotations
 
@@ -53,9 +53,9 @@ class _Writer:
         self._placed = list(bounds.place(schedule, parameters).values())
         self._memory: dict[tensors.Key, _Memory] = {}
         self._open: dict[Var, Expr] = {}
-        """For each loop that is open, its position."""
+        """This maps each loop that is open to its position."""
         self._threads: dict[str, tuple[Expr, Expr]] = {}
-        """For each tag of the current kernel, the index and the extent."""
+        """This maps each thread tag of the current kernel to its index and its extent."""
         self._extents: dict[Loop, Expr] = {}
         self._in_parallel, self._copies = False, 1
         for key, buffer in parameters.buffers.items():
@@ -75,7 +75,7 @@ class _Writer:
         return self._here(flat)
 
     def _here(self, value: Expr) -> Expr:
-        """With the open loops' positions put in."""
+        """Return `value` with the open loops' positions put in."""
         value = expr.substitute(value, self._open)
         if expr.is_positional(value):
             return self.loops.analyzer.simplify(value, 3)
@@ -211,7 +211,7 @@ class _Writer:
         return combine_across_threads(self.loops, reduction, values, *groups)
 
     def _thread_tests(self, placed: Placed) -> list[Expr]:
-        """Which of the kernel's threads take part in a stage."""
+        """Return the tests that say which of the kernel's threads take part in a stage."""
         used = {loop.var for loop in placed.loops} | expr.variables(*placed.starts)
         bound = [x for x in (*placed.outside, *placed.loops) if x.mark in self._threads]
         tests = [x.var < self._extents[x] for x in bound if x.var in used]
@@ -236,7 +236,7 @@ class _Writer:
         return [x for x in self._placed if x.outside and x.outside[-1] is loop]
 
     def _meets(self, loop: Loop) -> bool:
-        """Whether the threads wait for each other in this loop, so that all must enter it."""
+        """Return whether the threads wait for each other in a loop, so that all must enter it."""
         inside = [x for x in self._placed if loop in x.outside]
         reducing = (x.reduces and x.mark in THREADS for placed in inside for x in placed.loops)
         return any(x.scope == "shared" for x in inside) or any(reducing)
@@ -313,7 +313,7 @@ class _Writer:
         self._in_parallel, self._copies = before
 
     def _length(self, loop: Loop, tests: list[Expr]) -> Expr:
-        """A length that is read from memory is read only by the threads that are in range."""
+        """Return a loop's length. If that is in memory, only the threads in range read it."""
         extent = self._here(self._extents[loop])
         if not expr.loads(extent):
             return extent
@@ -327,7 +327,7 @@ class _Writer:
     def _vectorize(
         self, loop: Loop, lanes: int, tests: list[Expr], inside: Callable[[Expr, list[Expr]], None]
     ) -> None:
-        """A test on each lane would undo it, so test once that all lanes are in range."""
+        """Write a vector loop under one test that all lanes are in range, not a test on each."""
 
         def on_lane(test: Expr, lane: int) -> Expr:
             return expr.substitute(test, {loop.var: lane})
@@ -366,7 +366,7 @@ class _Writer:
                 )
 
     def _compute_attached(self, stages: Sequence[Placed]) -> None:
-        """Threads meet before shared memory is overwritten, and again before it is read."""
+        """Write attached stages, with barriers before shared memory is overwritten or read."""
         unseen: set[te.tensor.Operation] = set()
         if any(placed.scope == "shared" for placed in stages):
             self.loops.barrier()

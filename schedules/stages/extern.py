@@ -1,4 +1,4 @@
-"""Splices in the loops of a `te.extern`, which were written by hand over buffers of their own."""
+"""The loops of a `te.extern`, written by hand over buffers of their own, are spliced in here."""
 
 from __future__ import annotations
 

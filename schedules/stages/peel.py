@@ -1,4 +1,4 @@
-"""Removes the tests that uneven splits leave, by giving the last steps of a loop their own code."""
+"""Peeling gives a loop's last steps their own code, which removes the tests of uneven splits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def peel(body: Stmt) -> Stmt:
 
 
 def _decided(body: Stmt, ranges: dict[Var, range]) -> tuple[Stmt, set[Var]]:
-    """`body` less the tests that `ranges` settle, and the variables of those that remain."""
+    """Return `body` less the tests that `ranges` settle, and the variables of the other tests."""
     undecided: set[Var] = set()
     analyzer = sym.Analyzer()
 
@@ -103,7 +103,7 @@ def _is_empty(node: Stmt) -> bool:
 
 
 def _pieces(loop: tirx.For, count: int, ranges: dict[Var, range]) -> list[range] | None:
-    """The longest runs in which no test depends on the loop, and single steps between them."""
+    """Return the longest runs in which no test depends on the loop, and single steps between."""
 
     def depends(start: int, stop: int) -> bool:
         return loop.loop_var in _decided(loop.body, ranges | {loop.loop_var: range(start, stop)})[1]

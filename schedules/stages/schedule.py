@@ -1,4 +1,4 @@
-"""A stage for each operation, and the calls that add operations."""
+"""A schedule holds a stage for each operation, and has the calls that add operations."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tvmsched.errors import ScheduleError
 
 
 def as_tensors(outputs: Any) -> list[te.Tensor]:
-    """The tensors of one or several tensors or operations."""
+    """Return the tensors of one or several tensors or operations."""
     found = []
     for each in (
         outputs if isinstance(outputs, Sequence) and type(outputs) is not str else [outputs]
@@ -39,7 +39,7 @@ def _copies(axes: Sequence[IterVar], suffix: str) -> tuple[list[IterVar], dict[V
 
 
 def _rewritten(op: te.ComputeOp, change: Callable[[Expr], Expr]) -> list[Expr]:
-    """The bodies, changed. Those of a tuple reduction must go on sharing their parts."""
+    """Return an op's bodies, changed. A tuple reduction's bodies go on sharing their parts."""
     first = change(op.body[0])
     if type(first) is not tirx.Reduce:
         return [first, *map(change, op.body[1:])]
@@ -58,7 +58,7 @@ def _outputs(op: te.ComputeOp) -> Any:
 
 
 class Schedule:
-    """What `te.create_schedule` returns."""
+    """`te.create_schedule` returns this collection of stages."""
 
     def __init__(self, outputs: Any) -> None:
         self._outputs = as_tensors(outputs)
@@ -74,7 +74,7 @@ class Schedule:
         for tensor in self._outputs:
             self[tensor]._is_output = True
         self._axis_variables: dict[Stage, dict[Var, Expr]] = {}
-        """For a reduction whose bounds still use the axes of the stage that it came from."""
+        """This renames axes for a reduction whose bounds still use those of its original stage."""
 
     def __getitem__(self, what: Any) -> Stage:
         op = what.op if isinstance(what, te.Tensor) else what
@@ -87,7 +87,7 @@ class Schedule:
 
     @property
     def stages(self) -> list[Stage]:
-        """Each after those that it reads."""
+        """Return the stages, each after those that it reads."""
         order: dict[Stage, None] = {}
         stack = [(self[tensor], False) for tensor in reversed(self._outputs)]
         while stack:
@@ -126,7 +126,7 @@ class Schedule:
         return copy
 
     def _reader(self, stage: Stage, tensor: te.Tensor) -> Stage:
-        """`stage`, or the one that `cache_write` or `rfactor` has since moved its formula to."""
+        """Return `stage`, or the one that `cache_write` or `rfactor` has moved its formula to."""
         stage._computed("cache_read")
         reads = [node.args[0] for node in expr.walk(*stage.op.body) if tensors.is_read(node)]
         if tensors.key(tensor) in set(map(tensors.key, reads)):
@@ -154,7 +154,7 @@ class Schedule:
         return _outputs(cache.op)
 
     def _take_reduction(self, stage: Stage, op: te.ComputeOp, renamed: dict[Var, Expr]) -> Stage:
-        """A stage for `op`, which takes over the reduction's loops and what is attached to them."""
+        """Return a stage for `op`, which takes the reduction's loops and what is attached there."""
         new = self._add(op)
         earlier = self._axis_variables.get(stage, {})
         self._axis_variables[new] = renamed | {v: renamed[x] for v, x in earlier.items()}
@@ -220,7 +220,7 @@ class Schedule:
 def _reduction_positions(
     stage: Stage, given: dict[Var, Expr]
 ) -> tuple[dict[Var, Expr], list[Expr]]:
-    """The reduction's own axes in terms of its loops, and the tests that they are in range."""
+    """Return the reduction's axes in terms of its loops, and the tests that they are in range."""
     values = {
         axis.var: given.get(axis.var, (axis.var - axis.dom.min).astype(expr.INDEX))
         for axis in stage.leaf_iter_vars

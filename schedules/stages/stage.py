@@ -1,4 +1,4 @@
-"""The loops of one operation, and the calls that transform them."""
+"""A stage holds the loops of one operation, and has the calls that transform them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SCOPES = ("global", "shared", "local")
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`whole = outer * extent(inner) + inner`. One of `factor` and `nparts` is given."""
+    """A split sets `whole = outer * extent(inner) + inner`, given `factor` or else `nparts`."""
 
     whole: Var
     outer: Var
@@ -31,7 +31,7 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Fuse:
-    """`whole = outer * extent(inner) + inner`, with `whole` the new loop."""
+    """A fusion makes the new loop `whole = outer * extent(inner) + inner`."""
 
     whole: Var
     outer: Var
@@ -43,7 +43,7 @@ def is_reducing(axis: IterVar) -> bool:
 
 
 class Stage:
-    """What `s[tensor]` gives. `op.axis`, `op.reduce_axis` and what calls return name its loops."""
+    """`s[tensor]` gives a stage. `op.axis`, `op.reduce_axis` and calls' results name its loops."""
 
     def __init__(self, op: te.tensor.Operation) -> None:
         self._origin = self.op = op
@@ -52,7 +52,7 @@ class Stage:
         self._axes: dict[Var, IterVar] = {axis.var: axis for axis in roots}
         self._leaves: list[Var] = list(self._axes)
         self._marks: dict[Var, str] = {}
-        """vectorize, unroll, parallel, vthread, or a GPU thread's tag."""
+        """A loop's mark is vectorize, unroll, parallel, vthread, or a GPU thread's tag."""
         self._inlined = False
         self._attached: tuple[Stage, Var] | None = None
         self._scope: str | None = None
@@ -65,7 +65,7 @@ class Stage:
 
     @property
     def leaf_iter_vars(self) -> list[IterVar]:
-        """The loops as they now stand, outermost first."""
+        """Return the loops as they now stand, outermost first."""
         return [self._axes[var] for var in self._leaves]
 
     def _error(self, call: str, problem: str) -> ScheduleError:
@@ -97,7 +97,7 @@ class Stage:
         return next(i for i, leaf in enumerate(self._leaves) if leaf.same_as(var))
 
     def _extent(self, var: Var) -> Expr:
-        """At most: `compute_at` may shrink it."""
+        """Return a loop's greatest extent, which `compute_at` may shrink."""
         return self._axes[var].dom.extent.astype(expr.INDEX)
 
     def _new(self, name: str, extent: Expr, like: Var) -> Var:
@@ -135,7 +135,7 @@ class Stage:
     def tile(
         self, x_parent: Any, y_parent: Any, x_factor: Any, y_factor: Any
     ) -> tuple[IterVar, ...]:
-        """Split both, and order the loops as they are returned: both outer, then both inner."""
+        """Split two loops, and order the four as they are returned: both outer, then both inner."""
         if self._unmarked("tile", x_parent).same_as(self._unmarked("tile", y_parent)):
             raise self._error("tile", "it needs two different loops")
         self._count(y_factor)  # so that a mistake leaves the stage as it was
@@ -217,14 +217,14 @@ class Stage:
         self._inlined, self._attached = False, (parent, var)
 
     def compute_inline(self) -> None:
-        """Put its formula wherever it is read."""
+        """Put this stage's formula wherever its tensor is read."""
         self._movable("compute_inline")
         if self.op.reduce_axis:
             raise self._error("compute_inline", "a reduction can't be inlined: use compute_at")
         self._inlined, self._attached = True, None
 
     def compute_root(self) -> None:
-        """Compute all of it, before what reads it. This is the default."""
+        """Compute the whole tensor before the stages that read it. This is the default."""
         self._inlined, self._attached = False, None
 
     def _movable(self, call: str) -> None:
@@ -233,13 +233,13 @@ class Stage:
             raise self._error(call, "it is an output of the schedule, so all of it is needed")
 
     def set_scope(self, scope: str) -> None:
-        """Where a GPU keeps it: "local" to a thread, "shared" by a block, or "global"."""
+        """Say where a GPU keeps the tensor: "local" (a thread), "shared" (a block) or "global"."""
         self._computed("set_scope")
         if scope not in SCOPES:
             raise self._error("set_scope", f"{scope!r} is not one of {', '.join(SCOPES)}")
         self._scope = scope
 
     def set_store_predicate(self, predicate: Expr) -> None:
-        """Store the result only where this holds. It may use the thread axes that are bound."""
+        """Store the result only where `predicate` holds, which may use the bound thread axes."""
         self._computed("set_store_predicate")
         self._predicate = tirx.convert(predicate)

@@ -41,7 +41,7 @@ def test_it_is_one_launch(heads, sizes, any_cpu):
     assert len(step.launches) == 1 or sizes[-1] == heads
 
 
-def test_long_sequences_of_free_length():
+def test_long_sequences_of_symbolic_length():
     net = Net()
     shapes = {"q": "bin", "k": "bjn", "v": "bjn", "mask": "ij"}
     names = (

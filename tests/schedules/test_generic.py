@@ -94,7 +94,7 @@ def test_a_long_formula_of_a_transpose_is_not_unrolled_further(built):
     assert 0 < max(text.count("fdiv") for text in built) <= lanes
 
 
-def test_a_division_by_a_free_size_ignores_signs(monkeypatch, cache_dir):
+def test_a_division_by_a_symbolic_size_ignores_signs(monkeypatch, cache_dir):
     lowered, hide = [], llvm._hide_divisions
     monkeypatch.setattr(llvm, "_hide_divisions", lambda x: lowered.append(x.script()) or hide(x))
     net = Net()

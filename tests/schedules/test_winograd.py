@@ -48,7 +48,7 @@ def _layer(shape=None, side=24):
 
 
 @pytest.mark.parametrize("first", [9, 70])
-def test_free_sizes(first, used):
+def test_symbolic_dimensions(first, used):
     net, proto = _layer(["n", 40, "h", "w"])
     model = ts.compile(proto)
     for n, h, w in ((1, first, first), (1, 1, 1), (3, 2, 31), (2, 61, 50), (1, 4, 8)):

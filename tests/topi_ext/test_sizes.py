@@ -1,4 +1,4 @@
-"""Arithmetic on free sizes, against Python's on numbers."""
+"""Arithmetic on symbolic sizes, against Python's on numbers."""
 
 import operator
 import random

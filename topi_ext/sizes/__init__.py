@@ -1,4 +1,4 @@
-"""Sizes that only a call decides, which compute and compare like integers.
+"""Symbolic sizes, which only a call decides, compute and compare like integers.
 
 `==`, `<`, `bool` and `int` always give the right answer, at the price of a guard if it is not the
 same for all sizes. `same`, `at_least` and `typical` never add one.
@@ -24,7 +24,7 @@ from topi_ext.sizes.facts import facts, key
 from topi_ext.sizes.polynomial import Polynomial
 
 Extent: TypeAlias = Any
-"""An int or a Size."""
+"""An extent is an int or a Size."""
 
 
 def terms(value: Extent) -> Polynomial:
@@ -97,7 +97,7 @@ class Size:
         return facts().fix(self.terms)
 
     def __repr__(self) -> str:
-        """Messages speak of the call at hand."""
+        """Return the value in the call at hand, which is what messages speak of."""
         return str(example(self))
 
     def __tvm_ffi_object__(self) -> Expr:
@@ -125,7 +125,7 @@ def examples(values: Iterable[Extent]) -> tuple[int, ...]:
 
 
 def typical(value: Extent) -> int:
-    """For choices that affect only speed. It is never 0 or 1 unless the size always is."""
+    """Return a value for choices that affect only speed: never 0 or 1 unless the size always is."""
     if not isinstance(value := current(value), Size):
         return value
     found, sign = facts().value(value.terms, "typical"), -1 if example(value) < 0 else 1
@@ -133,12 +133,12 @@ def typical(value: Extent) -> int:
 
 
 def same(a: Extent, b: Extent) -> bool:
-    """Whether they are equal for all sizes."""
+    """Return whether `a` and `b` are equal for all sizes."""
     return a == b if is_fixed(a, b) else terms(a) == terms(b)
 
 
 def at_least(a: Extent, b: Extent) -> bool:
-    """Whether `a >= b` can be shown for all sizes."""
+    """Return whether `a >= b` can be shown for all sizes."""
     return a >= b if is_fixed(a, b) else facts().shows(_difference(terms(a), terms(b)))
 
 
@@ -148,7 +148,7 @@ def is_divisor(value: Extent) -> bool:
 
 
 def exact_quotient(a: Extent, b: Extent) -> Extent | None:
-    """`a / b`, if that is whole for all sizes."""
+    """Return `a / b` if that is whole for all sizes, or else None."""
     quotient, rest = polynomial.divide(terms(a), terms(b))
     return None if rest else _made(quotient)
 
@@ -162,7 +162,7 @@ def maximum(a: Extent, b: Extent) -> Extent:
 
 
 def broadcast(*shapes: Sequence[Extent]) -> tuple[Extent, ...]:
-    """NumPy's `broadcast_shapes`."""
+    """Return the shape that NumPy's `broadcast_shapes` would."""
     result = []
     for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         widest = max(extents, key=lambda x: (example(x) != 1, not same(x, 1)))
@@ -175,7 +175,7 @@ def broadcast(*shapes: Sequence[Extent]) -> tuple[Extent, ...]:
 
 
 def to_tir(value: Any) -> Expr:
-    """An int64 expression. One that is given is left as it is."""
+    """Return a size as an int64 expression. An expression is returned as it is."""
     if isinstance(value, ir.Expr):
         return value
     if not isinstance(value := current(value), Size):
@@ -199,7 +199,7 @@ _FROM_TIR: dict[type, Callable[[Extent, Extent], Extent]] = {
 
 
 def from_tir(node: Expr) -> Extent | None:
-    """None unless it is arithmetic on sizes alone."""
+    """Return the size that `node` computes, or None unless it is arithmetic on sizes alone."""
     kind, meanings = type(node), facts().meanings
     if kind is tirx.IntImm:
         return node.value
@@ -230,7 +230,7 @@ def of_shape(shape: Iterable[Expr]) -> tuple[Extent, ...]:
 
 
 def variables(*roots: Any) -> list[Var]:
-    """The variables that stand for sizes, in any of TVM's objects but tensors."""
+    """Return the variables that stand for sizes, in any of TVM's objects but tensors."""
     found: dict[Var, None] = {}
     if meanings := facts().meanings:
         tvm_ffi.structural_walk(list(roots), (Var, lambda var: found.update({var: None})))

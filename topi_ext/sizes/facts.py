@@ -1,9 +1,9 @@
-"""What one compilation knows of its free sizes, and what it has assumed of them.
+"""Facts are what one compilation knows of its symbolic dimensions, and what it has assumed.
 
 Each size has an example, the value in the call that caused the compilation. A question that can't
 be answered for all sizes is answered for the examples, and the answer becomes a guard, which a
-later call must pass to use the code. So an operator that can't keep a size free is never wrong: it
-only makes the code serve fewer calls.
+later call must pass to use the code. So an operator that can't keep a size symbolic is never wrong:
+it only makes the code serve fewer calls.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "Min": min,
     "Max": max,
 }
-# Schedules are chosen as if no free size were less than this, whatever the first call brings.
+# Schedules are chosen as if no symbolic dimension were under this, whatever the first call brings.
 _TYPICAL = 128
 
 Key = tuple[tuple[polynomial.Monomial, int], ...]
@@ -36,7 +36,7 @@ def key(a: Polynomial) -> Key:
 
 @dataclass
 class Atom:
-    """A symbol, or one of `OPERATIONS` on two polynomials."""
+    """An atom is a symbol, or one of `OPERATIONS` on two polynomials."""
 
     name: str
     operands: tuple[Polynomial, ...]
@@ -44,7 +44,7 @@ class Atom:
     typical: int
     least: int | None
     equal: Polynomial | None = None
-    """What it has been assumed to be, and is replaced by."""
+    """The atom has been assumed to equal this polynomial, which replaces it."""
 
 
 class Facts:
@@ -55,14 +55,14 @@ class Facts:
         """This maps each TIR extent that is no polynomial to the symbol that stands for it."""
         self.atoms: list[Atom] = []
         self.guards: dict[tuple[str, Key], None] = {}
-        """Each is `ge`, `eq` or `ne`, and what is compared with zero."""
+        """Each guard is `ge`, `eq` or `ne`, and the polynomial that is compared with zero."""
         self.learned = 0
-        """How many atoms have been replaced."""
+        """This many atoms have been replaced."""
         self.is_settled = False
-        """Whether no more may be, since tensors have been made with them."""
+        """If true, no more atoms may be replaced, since tensors have been made with them."""
         self.variables: dict[Key, Any] = {}
         self.meanings: dict[Any, Polynomial] = {}
-        """The TIR variable that stands for each polynomial, and the reverse."""
+        """These two map each polynomial to the TIR variable that stands for it, and back."""
         self._derived: dict[tuple[str, Key, Key], int] = {}
         self._floors: dict[Key, int] = {}
 
@@ -75,7 +75,7 @@ class Facts:
         return sum(c * math.prod(getattr(self.atoms[i], which) for i in m) for m, c in a.items())
 
     def current(self, a: Polynomial) -> Polynomial:
-        """With what has been learned since it was made."""
+        """Return `a` with the replacements that have been learned since it was made."""
         return polynomial.substitute(a, self._current) if self.learned else a
 
     def _current(self, number: int) -> Polynomial:
@@ -86,7 +86,7 @@ class Facts:
         return {(number,): 1} if operands == atom.operands else self.apply(atom.name, *operands)
 
     def least(self, a: Polynomial) -> int | None:
-        """A lower bound, if one can be shown."""
+        """Return a lower bound of `a`, if one can be shown."""
         found = []
         floors = {i: self.atoms[i].least for i in polynomial.variables(a)}
         if None not in floors.values():
@@ -184,7 +184,7 @@ class Facts:
             self.learned += 1
 
     def parts(self, a: Polynomial) -> set[int]:
-        """Its atoms, and theirs."""
+        """Return the atoms of `a`, and those of their operands."""
         found, waiting = set[int](), polynomial.variables(a)
         while waiting:
             found.add(number := waiting.pop())
@@ -192,7 +192,7 @@ class Facts:
         return found
 
     def fix(self, a: Polynomial) -> int:
-        """Assume that it has its example's value."""
+        """Assume that `a` has its example's value, and return that value."""
         value = self.value(a)
         self.is_zero(polynomial.add(self.current(a), {(): -value}))
         for number in () if self.is_settled else sorted(self.parts(self.current(a))):
@@ -211,7 +211,7 @@ facts = _FACTS.get
 
 @contextlib.contextmanager
 def assuming(*, may_guard: bool = True) -> Iterator[Facts]:
-    """Free sizes mean something only within this."""
+    """Yield new facts. Symbolic dimensions mean something only inside this `with`."""
     token = _FACTS.set(Facts(may_guard))
     try:
         yield facts()

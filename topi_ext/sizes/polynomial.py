@@ -1,4 +1,4 @@
-"""Polynomials with integer coefficients, as dictionaries. A variable is a number, its place."""
+"""A polynomial is a dictionary of integer coefficients. A variable is named by its number."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def _rank(monomial: Monomial) -> tuple[int, Monomial]:
 
 
 def divide(a: Polynomial, b: Polynomial) -> tuple[Polynomial, Polynomial]:
-    """Long division: `a = quotient * b + rest`, taking each term that `b`'s highest goes into."""
+    """Return `quotient` and `rest` with `a = quotient * b + rest`, by long division.
+
+    The quotient takes each term that the highest term of `b` goes into.
+    """
     highest = max(b, key=_rank)
     quotient: dict[Monomial, int] = {}
     rest: dict[Monomial, int] = {}

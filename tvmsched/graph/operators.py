@@ -224,7 +224,7 @@ class _Lowering:
 
     def _add(self, operands: list[Value], define: Define, origins: Sequence[Origin]) -> list[Value]:
         outputs = define([placeholder(x.shape, x.dtype) for x in operands])
-        constant = all(operand.constant for operand in operands) and not tensors.free_sizes(outputs)
+        constant = all(x.constant for x in operands) and not tensors.symbolic_sizes(outputs)
         results = [Value(transform.shape_of(x), str(x.dtype.dtype), constant) for x in outputs]
         if not tensors.is_pure(outputs):
             steps = _SERIAL * sum(result.size for result in results)

@@ -45,7 +45,7 @@ def is_quicker_in_place(weight: Node) -> bool:
         if user.target not in (aten.mm.default, aten.addmm.default) or user.args[-1] is not matrix:
             return user.target is aten.embedding.default
         rows, value = value_of(user).shape[0], value_of(matrix)
-        # As in `schedules.products.few_rows`; under four, a matmul packs nothing.
+        # As in `schedules.contractions.few_rows`; under four, a matmul packs nothing.
         most = min(_MOST_ROWS, min(value.shape) // 4) if value.stride(0) == 1 else 3
         return isinstance(rows, int) and rows <= most
 

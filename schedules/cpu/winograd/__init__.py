@@ -1,6 +1,6 @@
-"""Convolutions by Winograd's method: fewer multiplications, on tiles of the image.
+"""Winograd's method convolves tiles of the image with fewer multiplications.
 
-Each tile of the input is transformed to a few points. At each point there is a matrix product with
+Each tile of the input is transformed to a few points. At each point there is a matmul with
 transformed weights, and the sums are transformed back to a tile of the output.
 """
 
@@ -34,7 +34,7 @@ _FEWEST_TASKS = 8
 
 
 def takes_in(conv: Convolution, before: Nest) -> bool:
-    """Whether the input's transform can do the padding that `before` would."""
+    """Return whether the input's transform can do the padding that `before` would."""
     if before.reduction or not before.buffer.same_as(conv.data.source):
         return False
     value = _Image(conv, before).value
@@ -53,7 +53,7 @@ def schedule(conv: Convolution, cpu: Cpu, padding: Nest | None) -> list[Phase]:
 
 
 class _Image:
-    """The padded input, as a formula of the output's axes, which here run on to its end."""
+    """An image is the padded input as a formula of the output's axes, extended to cover it."""
 
     def __init__(self, conv: Convolution, padding: Nest | None) -> None:
         self.ends = {x.axis.var: x.axis.extent + x.tap.extent - 1 for x in conv.windows}
@@ -67,7 +67,10 @@ class _Image:
 
 
 class _Writer:
-    """Tiles go in strips, each the rows of a register tile, and strips in blocks."""
+    """This class writes a convolution's phases.
+
+    Tiles go in strips, each the rows of a register tile, and strips go in blocks.
+    """
 
     def __init__(self, conv: Convolution, cpu: Cpu, image: _Image) -> None:
         self.conv, self.image, self.lanes = conv, image, cpu.lanes(4)
@@ -77,9 +80,9 @@ class _Writer:
         each = (transforms.matrices(x.outputs, x.tap.extent) for x in conv.windows)
         self.into, self.of_weights, self.out_of = zip(*each, strict=True)
 
-        count, is_free = sizes.example(self.tiles), not sizes.is_fixed(self.tiles)
+        count, is_symbolic = sizes.example(self.tiles), not sizes.is_fixed(self.tiles)
         shape = tiling.Sizes(1, count, self.output.extent, self.depth, 4, count, 0, 1)
-        shape = replace(shape, free_m=is_free, free_run=is_free)
+        shape = replace(shape, symbolic_m=is_symbolic, symbolic_run=is_symbolic)
         self.rows, vectors, _ = tiling.register_tile(shape, cpu, self.lanes)
         self.width = vectors * self.lanes
         self.panels = ceil_div(self.output.extent, self.width)
@@ -90,13 +93,13 @@ class _Writer:
         wanted = _TILES_FOR_L3 if weights <= 8 * cpu.l2_bytes else _TILES_FOR_MEMORY
         self.is_fused = count >= wanted * _FEWEST_TASKS or self.panels == 1
         if not self.is_fused:
-            least = _TILES_FOR_L3 if is_free else 1
+            least = _TILES_FOR_L3 if is_symbolic else 1
             wanted = min(_TILES_FOR_MEMORY, max(count * self.panels // _FEWEST_TASKS, least))
         elif weights <= cpu.l2_bytes // 2:
             wanted //= 2
         self.most = ceil_div(wanted, self.rows)
         self.blocks = ceil_div(self.strips, self.most)
-        if not is_free:
+        if not is_symbolic:
             # An even number shares out better.
             self.blocks = min(self.blocks + (self.blocks > 1) * self.blocks % 2, self.strips)
             self.most = ceil_div(self.strips, self.blocks)
@@ -111,7 +114,10 @@ class _Writer:
         return ((panel * self.conv.points + point) * self.depth + k) * self.width
 
     def weights(self) -> Phase:
-        """As [panel, point, k, column], worked out in float64, with zeros past the last column."""
+        """Return the phase that transforms the weights in float64, to [panel, point, k, column].
+
+        Zeros follow the last column.
+        """
         conv, loops = self.conv, Loops()
         panel = loops.variable("task", self.panels)
 
@@ -173,9 +179,9 @@ class _Writer:
         return loops.cases(strip, tiling.even_parts(self.tiles, self.rows))
 
     def _tile(self, loops: Loops, slot: Expr, *, repeats: bool) -> Iterator[dict[Var, Index]]:
-        """Where the tile in a slot of a strip starts, if it has one.
+        """Yield where the tile in a slot of a strip starts, if the slot has one.
 
-        With a free size the last strip is full height, and it `repeats` the last tile.
+        With a symbolic size the last strip is full height, and it `repeats` the last tile.
         """
         if sizes.is_fixed(self.tiles):
             strip, row = expr.unravel(slot, (0, self.rows))
@@ -183,7 +189,7 @@ class _Writer:
             number = strip * height + tirx.min(strip, expr.index(taller)) + row
             tests = [row < height + (strip < taller).astype(expr.INDEX)]
         else:
-            # TVM can't divide twice by free sizes unless it knows the sign.
+            # TVM can't divide twice by symbolic sizes unless it knows the sign.
             number = tirx.max(tirx.min(slot, expr.index(self.tiles - 1)), 0)
             tests = [] if repeats else [slot < expr.index(self.tiles)]
         steps = {window.axis.var: window.outputs for window in self.conv.windows}
@@ -194,7 +200,7 @@ class _Writer:
     def _within(
         self, corner: dict[Var, Index], at: Sequence[Index], ends: dict[Var, Index]
     ) -> tuple[dict[Var, Index], list[Expr]]:
-        """A position in a tile, and the tests that it isn't past the end of a ragged one."""
+        """Return a position in a tile, and the tests that it isn't past a ragged tile's end."""
         where, tests = dict(corner), []
         for window, step in zip(self.conv.windows, at, strict=True):
             var = window.axis.var
@@ -273,6 +279,6 @@ class _Writer:
 
 
 def _apart(size: sizes.Extent) -> sizes.Extent:
-    """An odd number of cache lines, so that planes this far apart use different sets."""
+    """Round `size` up to an odd number of cache lines, so that planes use different sets."""
     line = registers.CACHE_LINE // 4
     return ceil_div(size, 2 * line) * 2 * line + line

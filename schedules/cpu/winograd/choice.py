@@ -1,4 +1,4 @@
-"""Recognises the convolutions that Winograd's method suits, and says whether and how it wins."""
+"""This module finds the convolutions that Winograd's method suits, and says how it wins."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _MARGIN = 0.85
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A `tap` that moves through the input just as an `axis` of the output does."""
+    """A window's `tap` moves through the input just as an `axis` of the output does."""
 
     axis: Axis
     tap: Axis
     outputs: int
-    """In a tile."""
+    """A tile has this many outputs along the axis."""
 
     @property
     def span(self) -> int:
@@ -41,19 +41,19 @@ class Window:
 @dataclass(frozen=True, eq=False)
 class Convolution:
     nest: Nest
-    """With the channels as its last axis, wherever they are in memory."""
+    """This nest has the channels as its last axis, wherever they are in memory."""
     data: Expr
     weights: Expr
     windows: Sequence[Window]
     depth: Sequence[Axis]
-    """The other axes of the sum. The last is the input's channels."""
+    """These are the sum's axes that are not taps. The last is the input's channels."""
 
     @property
     def points(self) -> int:
         return math.prod(window.span for window in self.windows)
 
     def grid(self) -> list[Axis]:
-        """The output's axes but the last, counted in tiles."""
+        """Return all the output's axes but the last, counted in tiles."""
         steps = {window.axis: window.outputs for window in self.windows}
         return [Axis(x.var, ceil_div(x.extent, steps.get(x, 1))) for x in self.nest.axes[:-1]]
 
@@ -96,7 +96,7 @@ def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | Non
 
 
 def _cycles(conv: Convolution, cpu: Cpu) -> float:
-    """For the sizes of the call at hand, since a batch of one and of a hundred are far apart."""
+    """Estimate the cycles for the call at hand, since batches of 1 and of 100 are far apart."""
     lanes, (*outer, channels) = cpu.lanes(4), conv.depth
     depth, vectors = volume(conv.depth), ceil_div(conv.nest.axes[-1].extent, lanes)
     tiles = sizes.example(volume(conv.grid()))

@@ -1,4 +1,4 @@
-"""Winograd's matrices, by Cook and Toom's construction, and the loops that apply them."""
+"""This module makes Winograd's matrices by Cook and Toom's construction, and applies them."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ SPANS = tuple(_POINTS)
 class Matrix:
     rows: np.ndarray
     groups: Sequence[Sequence[int]]
-    """Columns whose sum several rows have in common, up to a factor."""
+    """Each group lists columns whose sum several rows have in common, up to a factor."""
 
     def times(self, values: Sequence[Expr]) -> Iterator[Expr]:
-        """Those sums are written alike in each row, so LLVM computes them once."""
+        """Yield each row times `values`, with shared sums written alike so LLVM does them once."""
         for row in self.rows:
             groups = filter(None, ([i for i in group if row[i]] for group in self.groups))
             yield _sum(
@@ -50,7 +50,7 @@ def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
 
 @functools.cache
 def matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
-    """Those of the input, of the weights and of the result. The last point is infinity."""
+    """Return the matrices for the input, the weights and the result. The last point is infinity."""
     span = outputs + taps - 1
     points = np.array(_POINTS[span], float)
     others = [np.delete(points, i) for i in range(span - 1)]

@@ -1,4 +1,4 @@
-"""Recognises matrix products and convolutions by how a nest indexes its two factors."""
+"""A contraction (a matmul or a convolution) is recognised by how a nest indexes two factors."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from topi_ext import expr
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    """A nest read as `out[batch, m, n] = epilogue(sum(a[batch, m, k] * b[batch, k, n]))`."""
+class Contraction:
+    """This reads a nest as `out[batch, m, n] = epilogue(sum(a[batch, m, k] * b[batch, k, n]))`."""
 
     nest: Nest
     a: Expr
@@ -21,9 +21,9 @@ class Product:
     batch: list[Axis]
     m: list[Axis]
     n: list[Axis]
-    """Contiguous in the output."""
+    """These axes of the columns are contiguous in the output."""
     k: list[list[Axis]]
-    """Runs that are contiguous in A."""
+    """The sum's axes are grouped in runs that are contiguous in A."""
 
     @property
     def k_axes(self) -> list[Axis]:
@@ -31,9 +31,10 @@ class Product:
 
 
 def few_rows(reduction: Reduction | None, axes: Sequence[Axis]) -> Axis | None:
-    """The rows, if a few of them multiply a far larger matrix that lies along the sum.
+    """Return the rows' axis, if a few rows multiply a far larger matrix that lies along the sum.
 
-    Where both may change between calls, it is quicker to pack the rows than to transpose that.
+    Where both may change between calls, it is quicker to pack the rows than to transpose the
+    matrix.
     """
     if not (reduction and reduction.factors) or len(reduction.axes) != 1:
         return None
@@ -50,15 +51,15 @@ def few_rows(reduction: Reduction | None, axes: Sequence[Axis]) -> Axis | None:
     return None
 
 
-def match(nest: Nest, constants: Collection[Var], *, pack_rows: bool = False) -> Product | None:
-    """With `pack_rows`, `few_rows` become the columns."""
+def match(nest: Nest, constants: Collection[Var], *, pack_rows: bool = False) -> Contraction | None:
+    """Return the nest as a contraction, or None. With `pack_rows`, `few_rows` are the columns."""
     factors = nest.reduction.factors if nest.reduction and nest.reduce_axes else None
     if factors is None or nest.limits or expr.dtype_of(factors[0]) == "bool":
         return None
     best, best_rank = None, (False, False, False, False)
     rows = few_rows(nest.reduction, nest.axes) if pack_rows else None
     for a, b in (factors[::-1], factors):
-        found = _as_product(nest, a, b)
+        found = _as_contraction(nest, a, b)
         if found is None:
             continue
         sources = {access.source for access in expr.loads(b)}
@@ -74,7 +75,7 @@ def match(nest: Nest, constants: Collection[Var], *, pack_rows: bool = False) ->
     return best
 
 
-def _as_product(nest: Nest, a: Expr, b: Expr) -> Product | None:
+def _as_contraction(nest: Nest, a: Expr, b: Expr) -> Contraction | None:
     in_a, in_b = expr.variables(a), expr.variables(b)
     only_b = [axis for axis in nest.axes if axis.var in in_b and axis.var not in in_a]
     if not only_b or not expr.loads(a):
@@ -83,4 +84,4 @@ def _as_product(nest: Nest, a: Expr, b: Expr) -> Product | None:
     batch = [axis for axis in nest.axes if axis.var in in_b and axis not in n]
     m = [axis for axis in nest.axes if axis.var not in in_b]
     k = contiguous_runs(by_stride(nest.reduce_axes, expr.loads(a)[0]), a)
-    return Product(nest, a, b, batch, m, n, k)
+    return Contraction(nest, a, b, batch, m, n, k)

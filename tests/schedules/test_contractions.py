@@ -3,7 +3,7 @@ import pytest
 
 import tvmsched as ts
 from schedules import hardware
-from schedules.cpu import product, tiling
+from schedules.cpu import contraction, tiling
 from schedules.nest import volume
 from tests.nets import Net, assert_close
 from tests.random_graphs import RandomNet
@@ -29,8 +29,8 @@ def test_random_matmuls(seed, any_cpu):
 
 @pytest.mark.parametrize("rows", [(2,), (17,), (3, 11), (9, 1, 2)], ids=str)
 def test_few_rows_are_packed_rather_than_a_large_input(rows, any_cpu, cache_dir, monkeypatch):
-    packed, pack = [], product._pack
-    monkeypatch.setattr(product, "_pack", lambda *x: packed.append(x[0].n) or pack(*x))
+    packed, pack = [], contraction._pack
+    monkeypatch.setattr(contraction, "_pack", lambda *x: packed.append(x[0].n) or pack(*x))
     net = Net()
     x = net.input((*rows, 141))
     for shape in ((203, 141), (150, 203)):

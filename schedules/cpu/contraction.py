@@ -1,4 +1,4 @@
-"""Matrix products and convolutions: any sum of products in which each factor is used again.
+"""This schedule takes matmuls and convolutions: any contraction that reuses each factor.
 
 One factor, B, is packed into panels as wide as the register tile. The other, A, is read where it
 lies, an element at a time, so a convolution needs no im2col and a transpose costs nothing.
@@ -13,53 +13,53 @@ from contextlib import ExitStack
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
+from schedules.contractions import Contraction
 from schedules.cpu import dots, generic, registers, tiling, vector
 from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, along, contiguous_runs, positions, typical_volume, volume
-from schedules.products import Product
 from topi_ext import expr
 from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
 
 
-def schedule(product: Product, cpu: Cpu) -> list[Phase]:
-    """The phases that prepare the factors, and then the product's."""
-    dot, product, copies = dots.in_words(product, cpu) or (None, product, [])
-    sizes = _sizes(product)
+def schedule(contraction: Contraction, cpu: Cpu) -> list[Phase]:
+    """Return the phases that prepare the factors, and then the phase that multiplies them."""
+    dot, contraction, copies = dots.in_words(contraction, cpu) or (None, contraction, [])
+    sizes = _sizes(contraction)
     lanes = cpu.lanes(sizes.element_bytes)
     lanes = lanes if dot else min(lanes, 1 << (sizes.n - 1).bit_length())
     tiles = tiling.choose(sizes, cpu, lanes)
-    packing = _pack(product, tiles)
-    multiplying = _Multiply(product, sizes, tiles, packing.writes[0], dot).phase()
+    packing = _pack(contraction, tiles)
+    multiplying = _Multiply(contraction, sizes, tiles, packing.writes[0], dot).phase()
     return [*(x for copy in copies for x in generic.schedule(copy, cpu)), packing, multiplying]
 
 
-def _sizes(product: Product) -> tiling.Sizes:
-    batch, m, k = map(typical_volume, (product.batch, product.m, product.k_axes))
-    element_bytes = expr.element_bytes(expr.dtype_of(product.b))
-    a_size = max(expr.typical_size(access.source) for access in expr.loads(product.a))
+def _sizes(contraction: Contraction) -> tiling.Sizes:
+    batch, m, k = map(typical_volume, (contraction.batch, contraction.m, contraction.k_axes))
+    element_bytes = expr.element_bytes(expr.dtype_of(contraction.b))
+    a_size = max(expr.typical_size(access.source) for access in expr.loads(contraction.a))
     return tiling.Sizes(
         batch=batch,
         m=m,
-        n=typical_volume(product.n),
+        n=typical_volume(contraction.n),
         k=k,
         element_bytes=element_bytes,
-        row_run=typical_volume(product.m[-1:]),
+        row_run=typical_volume(contraction.m[-1:]),
         row_bytes=min(k, ceil_div(a_size, m)) * element_bytes,
-        k_unit=k // typical_volume(product.k[0]) if is_fixed(volume(product.k_axes)) else k,
-        free_m=not is_fixed(volume(product.m)),
-        free_run=not is_fixed(volume(product.m[-1:])),
+        k_unit=k // typical_volume(contraction.k[0]) if is_fixed(volume(contraction.k_axes)) else k,
+        symbolic_m=not is_fixed(volume(contraction.m)),
+        symbolic_run=not is_fixed(volume(contraction.m[-1:])),
     )
 
 
-def _overlapping_tap(product: Product) -> Axis | None:
-    """The sum's last axis, if within a few steps it reads what the next row does."""
-    tap, access = product.k_axes[-1], expr.loads(product.a)[0]
-    if not product.m or expr.guards(product.a):
+def _overlapping_tap(contraction: Contraction) -> Axis | None:
+    """Return the sum's last axis, if within a few steps it reads what the next row reads."""
+    tap, access = contraction.k_axes[-1], expr.loads(contraction.a)[0]
+    if not contraction.m or expr.guards(contraction.a):
         return None
-    step, row = (abs(expr.stride(access, axis.var) or 0) for axis in (tap, product.m[-1]))
+    step, row = (abs(expr.stride(access, axis.var) or 0) for axis in (tap, contraction.m[-1]))
     return tap if 0 < row <= step * min(3, tap.typical // 2) else None
 
 
@@ -68,52 +68,54 @@ def _panels(loops: Loops, panel: Expr, n: Extent, width: int) -> Iterator[Extent
     return loops.cases(panel, [(n // width, width), (1, n % width)])
 
 
-def _pack(product: Product, tiles: tiling.Tiling) -> Phase:
-    """B as [batch, panel, k, column], with zeros past the last column."""
-    dtype, width = expr.dtype_of(product.b), tiles.width
-    n, depth = volume(product.n), volume(product.k_axes)
+def _pack(contraction: Contraction, tiles: tiling.Tiling) -> Phase:
+    """Return the phase that packs B as [batch, panel, k, column], with zeros past the end."""
+    dtype, width = expr.dtype_of(contraction.b), tiles.width
+    n, depth = volume(contraction.n), volume(contraction.k_axes)
     panel = Axis.new("panel", ceil_div(n, width))
-    tasks = volume(product.batch) * panel.extent
+    tasks = volume(contraction.batch) * panel.extent
     packed = expr.buffer("packed", tasks * depth * width, dtype)
     loops = Loops()
     task = loops.variable("task", tasks)
-    where = positions((*product.batch, panel), task)
+    where = positions((*contraction.batch, panel), task)
     number = where.pop(panel.var)
-    is_contiguous = len(contiguous_runs(product.n, product.b)) == 1 and all(
-        expr.stride(access, product.n[-1].var) in (0, 1) for access in expr.loads(product.b)
+    is_contiguous = len(contiguous_runs(contraction.n, contraction.b)) == 1 and all(
+        expr.stride(access, contraction.n[-1].var) in (0, 1) for access in expr.loads(contraction.b)
     )
     for columns in _panels(loops, number, n, width):
         with ExitStack() as stack:
-            steps = [stack.enter_context(loops.loop("k", axis.extent)) for axis in product.k_axes]
-            where |= {axis.var: k for axis, k in zip(product.k_axes, steps, strict=True)}
-            row = (task * depth + expr.ravel(steps, [a.extent for a in product.k_axes])) * width
+            steps = [
+                stack.enter_context(loops.loop("k", axis.extent)) for axis in contraction.k_axes
+            ]
+            where |= {axis.var: k for axis, k in zip(contraction.k_axes, steps, strict=True)}
+            row = (task * depth + expr.ravel(steps, [a.extent for a in contraction.k_axes])) * width
             for j in loops.vectors(0 if same(columns, width) else width, tiles.lanes):
                 loops.store(packed, row + j, tirx.const(0, dtype))
             for j in loops.vectors(columns, tiles.lanes if is_contiguous else 1):
-                column = (along if is_contiguous else positions)(product.n, number * width + j)
-                loops.store(packed, row + j, expr.substitute(product.b, where | column))
+                column = (along if is_contiguous else positions)(contraction.n, number * width + j)
+                loops.store(packed, row + j, expr.substitute(contraction.b, where | column))
     return loops.phase(task, tasks, packed)
 
 
 class _Multiply:
-    """Writes the loops of the product proper. A task is one block of the output."""
+    """This class writes the loops that multiply the factors. A task is one block of the output."""
 
     def __init__(
         self,
-        product: Product,
+        contraction: Contraction,
         sizes: tiling.Sizes,
         tiles: tiling.Tiling,
         packed: Var,
         dot: dots.Dot | None,
     ) -> None:
         self.dot = dot
-        self.product, self.sizes, self.tiles, self.packed = product, sizes, tiles, packed
-        self.dtype = expr.dtype_of(product.b)
-        self.n, self.k = volume(product.n), volume(product.k_axes)
-        self.in_run = product.m[-1:] if tiles.run == sizes.row_run else product.m
-        self.runs = product.m[: len(product.m) - len(self.in_run)]
+        self.contraction, self.sizes, self.tiles, self.packed = contraction, sizes, tiles, packed
+        self.dtype = expr.dtype_of(contraction.b)
+        self.n, self.k = volume(contraction.n), volume(contraction.k_axes)
+        self.in_run = contraction.m[-1:] if tiles.run == sizes.row_run else contraction.m
+        self.runs = contraction.m[: len(contraction.m) - len(self.in_run)]
         self.run = volume(self.in_run)
-        # A run of free length takes the tallest of these that fits. Its last tile steps back.
+        # A run of symbolic length takes the tallest of these that fits. Its last tile steps back.
         self.heights = sorted({1, ceil_div(tiles.rows, 2), tiles.rows})
         steps = itertools.pairwise(self.heights)
         self.height = 1 + sum((b - a) * minimum(self.run // b, 1) for a, b in steps)
@@ -123,7 +125,7 @@ class _Multiply:
         self.k_blocks = ceil_div(sizes.k, tiles.block_k)
         self.loops = Loops()
         # LLVM would keep what neighbouring rows' windows share in registers, and spill the sums.
-        self.tap = _overlapping_tap(product)
+        self.tap = _overlapping_tap(contraction)
         self.one = self.loops.let("one", hidden(expr.index(1))) if self.tap else None
 
         rows = Axis.new("rows", ceil_div(self.tile_count, tiles.block_tiles))
@@ -132,10 +134,10 @@ class _Multiply:
             block_tiles = ceil_div(self.tile_count, maximum(rows.extent, 1))
         columns = Axis.new("columns", ceil_div(self.panel_count, tiles.block_panels))
         # Tasks follow the output through memory, so the groups of a convolution come inside rows.
-        axes = product.nest.axes
-        first_row = axes.index(product.m[0]) if product.m else len(axes)
-        outer = [axis for axis in product.batch if axes.index(axis) < first_row]
-        order = (*outer, rows, *product.batch[len(outer) :], columns)
+        axes = contraction.nest.axes
+        first_row = axes.index(contraction.m[0]) if contraction.m else len(axes)
+        outer = [axis for axis in contraction.batch if axes.index(axis) < first_row]
+        order = (*outer, rows, *contraction.batch[len(outer) :], columns)
         self.tasks = volume(order)
         self.task = self.loops.variable("task", self.tasks)
         self.where = positions(order, self.task)
@@ -145,13 +147,13 @@ class _Multiply:
         self.block_panels = _remaining(self.panel_count, self.first_panel, tiles.block_panels)
 
         # Sums wait in scratch between blocks of k, for an epilogue that would spill them, and
-        # where a free size says how many columns are real or which rows are yet to be stored.
-        self.skips = product.nest.is_in_place and not is_fixed(self.run)
+        # where a symbolic size says how many columns are real or which rows are yet to be stored.
+        self.skips = contraction.nest.is_in_place and not is_fixed(self.run)
         self.pitch = tiles.block_panels * tiles.width
         self.staging: Var | None = None
         if (
             self.k_blocks > 1
-            or vector.is_long(product.nest.value)
+            or vector.is_long(contraction.nest.value)
             or not is_fixed(self.n)
             or self.skips
         ):
@@ -173,7 +175,7 @@ class _Multiply:
                         self._tile(k_block, tile, panel, rows, columns)
         if self.staging is not None:
             self._finish_block()
-        return loops.phase(self.task, self.tasks, self.product.nest.buffer)
+        return loops.phase(self.task, self.tasks, self.contraction.nest.buffer)
 
     def _heights(self, tile: Expr) -> Iterator[int]:
         """Specialise on how many rows a tile has."""
@@ -185,7 +187,7 @@ class _Multiply:
         return self.loops.cases(expr.index(self.height - 1), counts)
 
     def _span(self, tile: Index) -> tuple[Expr, Expr, Expr]:
-        """The run that a tile of this block is in, its first row there, and how many it has."""
+        """Return the run that a tile of this block is in, the tile's first row, and its height."""
         run, number = expr.unravel(self.first_tile + tile, (0, self.tiles_per_run))
         if not is_fixed(self.run):
             last = tirx.max(expr.index(self.run - self.height), 0)
@@ -201,7 +203,7 @@ class _Multiply:
         return (tile * self.tiles.rows + row) * self.pitch + column
 
     def _panel_start(self, panel: Index, k: Index) -> Expr:
-        batch = self.product.batch
+        batch = self.contraction.batch
         number = expr.ravel([self.where[a.var] for a in batch], [a.extent for a in batch])
         number = number * self.panel_count + self.first_panel + panel
         return (number * self.k + k) * self.tiles.width
@@ -216,7 +218,7 @@ class _Multiply:
                 where = where | {self.tap.var: where[self.tap.var] * self.one}
 
             def a(i: Index) -> Expr:
-                return expr.substitute(self.product.a, where | self._row(run, top + i))
+                return expr.substitute(self.contraction.a, where | self._row(run, top + i))
 
             def b(j: Index) -> Expr:
                 return expr.load(self.packed, self._panel_start(panel, k) + j)
@@ -242,14 +244,16 @@ class _Multiply:
         self, k_block: Expr, tile: Expr, panel: Expr
     ) -> Iterator[tuple[dict[Var, Index], Expr]]:
         """Open the loops over a block of k, yielding A's position and the row of B."""
-        loops, runs = self.loops, self.product.k
+        loops, runs = self.loops, self.contraction.k
         extents = [volume(run) for run in runs]
         per_block = self.tiles.block_k // self.sizes.k_unit if self.k_blocks > 1 else extents[0]
         start = k_block * per_block
         counts = [_remaining(extents[0], start, per_block), *extents[1:]]
         innermost = [extents[-1], per_block] if len(runs) == 1 else [extents[-1]]
         # LLVM would regroup a longer sum of integers, and run out of registers.
-        is_regrouped = not expr.is_float(self.product.b) and not (self.dot and self.dot.steps == 4)
+        is_regrouped = not expr.is_float(self.contraction.b) and not (
+            self.dot and self.dot.steps == 4
+        )
         unroll = 1 if is_regrouped else registers.unrolling(*innermost)
 
         def position(*steps: Expr) -> tuple[dict[Var, Index], Expr]:
@@ -292,7 +296,7 @@ class _Multiply:
     def _finish_block(self) -> None:
         loops, tiles = self.loops, self.tiles
         block = self.first_panel // tiles.block_panels
-        lanes = tiles.lanes * vector.interleaving(self.product.nest.value)
+        lanes = tiles.lanes * vector.interleaving(self.contraction.nest.value)
         for columns in _panels(loops, block, self.n, self.pitch):
             with loops.loop("tile", self.block_tiles) as tile:
                 run, top, height = (loops.let("top", each) for each in self._span(tile))
@@ -303,14 +307,14 @@ class _Multiply:
                         self._store(self._row(run, top + i), j, total)
 
     def _store(self, where: dict[Var, Index], column: Expr, total: Expr) -> None:
-        nest = self.product.nest
+        nest = self.contraction.nest
         assert nest.reduction is not None
-        where = where | along(self.product.n, self.first_panel * self.tiles.width + column)
+        where = where | along(self.contraction.n, self.first_panel * self.tiles.width + column)
         value = expr.substitute(nest.value, where | {nest.reduction.results[0]: total})
         self.loops.store(nest.buffer, expr.substitute(nest.offset, where), value)
 
 
 def _remaining(total: Extent, start: Expr, most: Extent) -> Index:
-    """The length of the block that begins at `start`."""
+    """Return the length of the block that begins at `start`."""
     is_whole = exact_quotient(total, most) is not None
     return most if is_whole else tirx.min(expr.index(most), total - start)
