@@ -200,7 +200,8 @@ def _tile_outputs(loops: Loops, nest: Nest, lanes: int) -> None:
         for left, wide in cover(column, width, lanes, least):
             tile = Axis.new("row", tall), Axis.new("column", wide)
             where = {row.var: top + tile[0].var, column.var: left + tile[1].var}
-            _tile(loops, nest.substitute(where).with_axes(tile, nest.reduce_axes), lanes)
+            own = nest.substitute(where).with_axes(tile, nest.reduce_axes)
+            _tile(loops, own, min(lanes, width))
 
 
 def _tile(loops: Loops, nest: Nest, lanes: int) -> None:
