@@ -10,6 +10,9 @@ from tvm.tirx import Expr, Var
 from schedules.nest import Axis, Nest, Reduction, by_stride, contiguous_runs, typical_volume
 from topi_ext import expr
 
+FEWEST_ROWS = 4
+"""Packing a factor on every call pays only if this many rows use the result."""
+
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
@@ -65,8 +68,7 @@ def match(nest: Nest, constants: Collection[Var], *, pack_rows: bool = False) ->
         sources = {access.source for access in expr.loads(b)}
         is_constant = all(source in constants for source in sources)
         packed = typical_volume((*found.batch, *found.n, *nest.reduce_axes))
-        # Packing on every call pays only if enough rows use the result.
-        if is_constant or typical_volume(found.m) >= 4:
+        if is_constant or typical_volume(found.m) >= FEWEST_ROWS:
             room = max(sum(map(expr.typical_size, sources)), typical_volume(nest.axes))
             is_compact = packed <= room
             rank = (is_compact, is_constant, rows in found.n, found.n[-1] is nest.axes[-1])

@@ -11,12 +11,13 @@ from tvm.tirx import ForKind, Stmt, Var
 
 import schedules.cpu
 import schedules.gpu
-from schedules import symbolic, target
+from schedules import contractions, symbolic, target
 from schedules.cpu import intrinsics
 from schedules.hardware import Gpu
 from schedules.inline import Memory
 from schedules.loops import Loops, Phase, map_expressions
 from schedules.lowered import Lowered, Parameters
+from schedules.nest import merge_contiguous, volume
 from schedules.program import Argument, Program, allocate, to_nests
 from schedules.stages import extern
 from schedules.stages.schedule import Schedule, as_tensors
@@ -61,7 +62,10 @@ class DefaultSchedule:
                     loops.allocate(buffer)
             for step in _in_order(_program(parameters, ops, memory, is_cpu), ops, stored):
                 if isinstance(step, Program):
-                    self._write(loops, step, set(stored.values()))
+                    # Nests on the far side of an extern must see these nests' buffers.
+                    may_branch = is_cpu and not any(isinstance(op, te.ExternOp) for op in ops)
+                    for packs in _by_rows(loops, step) if may_branch else [True]:
+                        self._write(loops, step, set(stored.values()), packs)
                     continue
                 body = extern.splice(step, parameters, stored)
                 loops.emit(map_expressions(body, intrinsics.functions) if kind == "cpu" else body)
@@ -70,10 +74,10 @@ class DefaultSchedule:
             raise ScheduleError(f"{name} can't be scheduled for all sizes: use te.create_schedule")
         return parameters.finish(name, body, kind)
 
-    def _write(self, loops: Loops, program: Program, declared: set[Var]) -> None:
+    def _write(self, loops: Loops, program: Program, declared: set[Var], packs: bool) -> None:
         """Write each of a program's phases as a parallel loop or as a kernel."""
         if self.target.kind == "cpu":
-            phases = schedules.cpu.phases(program, self.target.cpu)
+            phases = schedules.cpu.phases(program, self.target.cpu, packs=packs)
         else:
             phases = schedules.gpu.phases(program, Gpu(self.target.kind))
         for phase in phases:
@@ -90,6 +94,19 @@ class DefaultSchedule:
                 for buffer in phase.scratch:
                     loops.allocate(buffer)
                 loops.emit(phase.body)
+
+
+def _by_rows(loops: Loops, program: Program) -> Iterator[bool]:
+    """Branch on whether a call has enough rows for packing to pay, and yield that in each arm."""
+    found = (contractions.match(merge_contiguous(x), (), pack_rows=True) for x in program.nests)
+    rows = [volume(each.m) for each in found if each]
+    if not rows or any(map(sizes.is_fixed, rows)):
+        yield True
+        return
+    with loops.when(expr.conjunction([expr.index(x) < contractions.FEWEST_ROWS for x in rows])):
+        yield False
+    with loops.otherwise():
+        yield True
 
 
 def _launch(phase: Phase, kind: str) -> Stmt:

@@ -38,8 +38,11 @@ def schedule(
     return program.scheduled(phases(program, cpu, exact=exact))
 
 
-def phases(program: Program, cpu: Cpu, *, exact: bool = True) -> Iterator[Phase]:
-    chooser, start = _Chooser(program, cpu, exact), 0
+def phases(
+    program: Program, cpu: Cpu, *, exact: bool = True, packs: bool = True
+) -> Iterator[Phase]:
+    """Yield a program's phases. Unless it `packs`, a contraction is like any other reduction."""
+    chooser, start = _Chooser(program, cpu, exact, packs), 0
     ways = chooser.padded_winograd, chooser.by_lines, chooser.attention, chooser.by_rows
     while start < len(program.nests):
         found = next(filter(None, (way(start) for way in ways)), None)
@@ -52,11 +55,13 @@ _Run = tuple[list[Phase], int] | None
 
 
 class _Chooser:
-    def __init__(self, program: Program, cpu: Cpu, exact: bool) -> None:
+    def __init__(self, program: Program, cpu: Cpu, exact: bool, packs: bool) -> None:
         self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs} | program.read_later
         self._nests = nests = [lower_maths(nest) for nest in _contractions_last(program.nests)]
         self._merged = [merge_contiguous(nest) for nest in nests]
-        self._contractions = [match(x, program.constants, pack_rows=True) for x in self._merged]
+        self._contractions = [
+            match(x, program.constants, pack_rows=True) if packs else None for x in self._merged
+        ]
         self._constants = program.unchanging()
         self._winograd = [None if exact else winograd.match(x, self._constants, cpu) for x in nests]
 

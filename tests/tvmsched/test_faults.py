@@ -110,6 +110,7 @@ def test_a_full_disk(folder):
     """Here no file can grow past a limit."""
     script = """
     import resource, pytest
+    from pathlib import Path
     from tvmsched.runtime.formats import tuning
     sys.dont_write_bytecode = True  # Python would leave some cut short, for other tests to find
     def limit(size):
@@ -124,7 +125,7 @@ def test_a_full_disk(folder):
     limit(100)
     refused(lambda: model.placement.save("m.tvms"))
     refused(lambda: ts.compile("m.onnx"))
-    refused(lambda: tuning.append(ts.runtime.formats.archive.as_path("log"), [tuning.Trial("w", {}, 1, 1)]))
+    refused(lambda: tuning.append(Path("log"), [tuning.Trial("w", {}, 1, 1)]))
     refused(lambda: ts.tc.define("def f(float(N) A) -> (B) { B(i) = A(i) + 1 }").f([1]))
     refused(lambda: ts.tune.model(model))
     check(model)
