@@ -21,7 +21,7 @@ from benchmarks.peers import session_for
 from benchmarks.real import PROMPT, generate
 from benchmarks.run import check, compared
 
-_STEPS, _TOKENS = 5000, 100
+_STEPS, _TOKENS = 5000, 32
 _LOOP = """
 <ir_version: 10, opset_import: ["": 18]>
 loop (int64 trips, float[1, 16] start, float[16, 16] w, float[n, 16] x) => (y, all) {

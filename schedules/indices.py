@@ -83,10 +83,7 @@ class _Sum:
         return quotient.plus(_Sum.of(tirx.FloorDiv(value, by), bounds)), remainder
 
     def rejoined(self) -> _Sum:
-        """Return the sum with each `x
-
-        n * n + x % n` as `x`.
-        """
+        """Return the sum with each `x // n * n + x % n` as `x`."""
         for name, (value, scale, _, dividend) in self.terms.items():
             if dividend is None:
                 continue
