@@ -1,4 +1,6 @@
 // Lets a C++ compiler build a CUDA kernel. A block's threads are coroutines that meet at barriers.
+#ifndef SIMULATED_CUDA_H
+#define SIMULATED_CUDA_H
 #include <math.h>
 #include <stdlib.h>
 #include <ucontext.h>
@@ -76,3 +78,4 @@ template <class... Types, void (*kernel)(Types...)> struct Simulated<kernel> {
     }
   }
 };
+#endif
