@@ -1,0 +1,3 @@
+from benchmarks.gpu_kit.make import main
+
+main()

@@ -1,0 +1,119 @@
+"""This is the table of the kit's cases, in the order that they run. Add a case by adding a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from benchmarks.gpu_kit import checks, networks
+from benchmarks.gpu_kit.records import COMPILED, CUBLAS, EAGER
+from benchmarks.gpu_kit.seeds import Call, Integers, Shape
+from benchmarks.gpu_kit.trial import GPU, Case
+from tvmsched.runtime.plan import HOST, Fault
+
+T = TypeVar("T")
+
+# Measuring a device needs the compiler, so a model that chooses between two is given figures. These
+# make the GPU the better choice for any kernel, so that only a budget keeps work off it.
+_COSTS = {
+    GPU: {"gflops": 15000, "memory_gbps": 2000, "launch_us": 3, "copy_gbps": 20, "copy_us": 15},
+    HOST: {"gflops": 500, "memory_gbps": 50, "launch_us": 99, "copy_gbps": 20, "copy_us": 1},
+}
+_MATMUL = partial(networks.Function, torch.matmul)
+
+
+def _raced(network: Callable[[], nn.Module], *inputs: Shape | Integers, eager: str = EAGER) -> Case:
+    """Return a case that runs wholly on the GPU, beside eager PyTorch and `torch.compile`."""
+    return Case(checks.on_the_gpu, network, [inputs], peers=(eager, COMPILED))
+
+
+def _operator(function: Callable[..., torch.Tensor], *inputs: Shape) -> Case:
+    return _raced(partial(networks.Function, function), *inputs)
+
+
+def _matmul(m: int, k: int, n: int) -> Case:
+    return _raced(_MATMUL, (m, k), (k, n), eager=CUBLAS)
+
+
+def _conv(image: Shape, channels: int, window: int, **more: Any) -> Case:
+    return _raced(partial(nn.Conv2d, image[1], channels, window, 1, window // 2, **more), image)
+
+
+def table(is_small: bool) -> dict[str, Case]:
+    """Return the cases by name. The small forms are for the simulated driver, which is slow."""
+
+    def size(full: T, small: T) -> T:
+        return small if is_small else full
+
+    resnet = size(partial(networks.ResNet), partial(networks.ResNet, [1], 8, 10))
+    image, images = size((1, 3, 224, 224), (1, 3, 16, 16)), size((32, 3, 224, 224), (1, 3, 16, 16))
+    bert = size(partial(networks.Bert), partial(networks.Bert, 50, 32, 2, 1))
+    text, words = size((8, 128), (2, 8)), size(30522, 50)
+    width, heads, rows = size(768, 32), size(12, 2), size((8192, 4096), (6, 80))
+    perceptron = partial(networks.perceptron, width, size(32768, 256))
+    # The shortcut runs on the CPU while the GPU has the rest of its block.
+    pins = {"*": GPU, "stages.0.0.shortcut": HOST, size("stages.2", "head"): HOST}
+    caches = [(1, heads, past, width // heads) for past in range(size(200, 4))]
+    steps: list[Call] = [[(1, 1, width), cache, cache] for cache in caches]
+    trips = [Integers((), x, x + 1) for x in size((1, 37, 300), (1, 5))]
+    recurrent = (16, width), (size(300, 5), 16, width)
+    sides = size([(1, 5), (77, 300), (2048, 3072)], [(1, 5), (19, 40)])
+
+    return {
+        "resnet50": _raced(resnet, image),
+        "resnet50-batch32": _raced(resnet, images),
+        "bert": _raced(bert, Integers(text, 0, words), Integers(text, 0, 2)),
+        "split": Case(checks.split, resnet, [[image]], {"pin": pins, "fallback": None}),
+        "budget": Case(
+            checks.budget,
+            resnet,
+            [[image]],
+            {"devices": [GPU, HOST], "memory": {GPU: size(48 << 20, 6 << 10)}}
+            | {"costs": _COSTS, "fallback": None},
+        ),
+        "out-of-memory": Case(
+            checks.out_of_memory,
+            perceptron,
+            [[(8, width)], [(2 * width, width)]],
+            {"devices": GPU},
+            faults=[Fault(GPU, "memory", f"{GPU} has no room")],
+            peers=(),
+        ),
+        "session": Case(
+            checks.session,
+            partial(networks.Decoder, width, heads),
+            steps,
+            {"devices": GPU, "fallback": None, "state": {"keys": "output_1", "values": "output_2"}},
+        ),
+        "loop": Case(
+            checks.on_the_gpu, partial(networks.Recurrence, width), [[x, *recurrent] for x in trips]
+        ),
+        "dlpack": Case(checks.dlpack, partial(nn.Linear, width, width), [[(64, width)]], peers=()),
+        "matmul-1024": _matmul(*[size(1024, 16)] * 3),
+        "matmul-2048": _matmul(*[size(2048, 16)] * 3),
+        "matmul-4096": _matmul(*[size(4096, 16)] * 3),
+        "matmul-ragged": _matmul(*size((1021, 769, 3001), (19, 23, 9))),
+        "matmul-dynamic": Case(
+            checks.on_the_gpu,
+            _MATMUL,
+            [[(m, width), (width, n)] for m, n in sides],
+            peers=(CUBLAS,),
+        ),
+        "conv-3x3": _conv(size((32, 128, 28, 28), (1, 4, 6, 6)), size(128, 8), 3),
+        "conv-1x1": _conv(size((32, 1024, 14, 14), (1, 8, 4, 4)), size(256, 8), 1),
+        "conv-depthwise": _conv(
+            size((32, 144, 56, 56), (1, 4, 6, 6)), size(144, 4), 3, groups=size(144, 4)
+        ),
+        "softmax": _operator(lambda x: x.softmax(-1), rows),
+        "layer-norm": _raced(partial(nn.LayerNorm, rows[1]), rows),
+        "reduce-rows": _operator(lambda x: x.sum(1), rows),
+        "reduce-columns": _operator(lambda x: x.sum(0), rows),
+        "reduce-all": _operator(lambda x: (x * x).sum(), rows),
+        "cpu-scaling": Case(
+            checks.cpu_scaling, resnet, [[image]], {"devices": HOST}, peers=(), seconds=90
+        ),
+    }
