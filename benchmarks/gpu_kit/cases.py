@@ -26,21 +26,25 @@ _COSTS = {
 _MATMUL = partial(networks.Function, torch.matmul)
 
 
-def _raced(network: Callable[[], nn.Module], *inputs: Shape | Integers, eager: str = EAGER) -> Case:
+def _beside_peers(
+    network: Callable[[], nn.Module], *inputs: Shape | Integers, eager: str = EAGER
+) -> Case:
     """Return a case that runs wholly on the GPU, beside eager PyTorch and `torch.compile`."""
     return Case(checks.on_the_gpu, network, [inputs], peers=(eager, COMPILED))
 
 
 def _operator(function: Callable[..., torch.Tensor], *inputs: Shape) -> Case:
-    return _raced(partial(networks.Function, function), *inputs)
+    return _beside_peers(partial(networks.Function, function), *inputs)
 
 
 def _matmul(m: int, k: int, n: int) -> Case:
-    return _raced(_MATMUL, (m, k), (k, n), eager=CUBLAS)
+    return _beside_peers(_MATMUL, (m, k), (k, n), eager=CUBLAS)
 
 
 def _conv(image: Shape, channels: int, window: int, **more: Any) -> Case:
-    return _raced(partial(nn.Conv2d, image[1], channels, window, 1, window // 2, **more), image)
+    return _beside_peers(
+        partial(nn.Conv2d, image[1], channels, window, 1, window // 2, **more), image
+    )
 
 
 def table(is_small: bool) -> dict[str, Case]:
@@ -64,9 +68,9 @@ def table(is_small: bool) -> dict[str, Case]:
     sides = size([(1, 5), (77, 300), (2048, 3072)], [(1, 5), (19, 40)])
 
     return {
-        "resnet50": _raced(resnet, image),
-        "resnet50-batch32": _raced(resnet, images),
-        "bert": _raced(bert, Integers(text, 0, words), Integers(text, 0, 2)),
+        "resnet50": _beside_peers(resnet, image),
+        "resnet50-batch32": _beside_peers(resnet, images),
+        "bert": _beside_peers(bert, Integers(text, 0, words), Integers(text, 0, 2)),
         "split": Case(checks.split, resnet, [[image]], {"pin": pins, "fallback": None}),
         "budget": Case(
             checks.budget,
@@ -109,7 +113,7 @@ def table(is_small: bool) -> dict[str, Case]:
             size((32, 144, 56, 56), (1, 4, 6, 6)), size(144, 4), 3, groups=size(144, 4)
         ),
         "softmax": _operator(lambda x: x.softmax(-1), rows),
-        "layer-norm": _raced(partial(nn.LayerNorm, rows[1]), rows),
+        "layer-norm": _beside_peers(partial(nn.LayerNorm, rows[1]), rows),
         "reduce-rows": _operator(lambda x: x.sum(1), rows),
         "reduce-columns": _operator(lambda x: x.sum(0), rows),
         "reduce-all": _operator(lambda x: (x * x).sum(), rows),
