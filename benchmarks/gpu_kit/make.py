@@ -47,8 +47,6 @@ _SCRIPT = """#!/bin/sh
 export PYTHONPATH="$(cd "$(dirname "$0")" && pwd)${PYTHONPATH:+:$PYTHONPATH}"
 exec "${PYTHON:-python3}" -P -m benchmarks.gpu_kit.check "$@"
 """
-# A higher preset saves about 1 MB, and takes four times as long.
-_FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 1}]
 
 
 def _shapes(call: seeds.Call) -> list[seeds.Shape]:
@@ -156,13 +154,15 @@ def _write_runtime(folder: Path) -> None:
 
 def make(kit: Path, names: Sequence[str], is_small: bool, multiprocessors: int) -> None:
     table = cases.table(is_small)
+    # Preset 1 saves about 1 MB for several more seconds, which the small kit's test can't spare.
+    filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 0 if is_small else 1}]
     with tempfile.TemporaryDirectory() as temporary:
         payload = Path(temporary)
         _write_runtime(payload)
         _write_models(payload / "models", {name: table[name] for name in names}, multiprocessors)
         kit.mkdir(parents=True)
         with (
-            lzma.open(kit / PAYLOAD, "wb", filters=_FILTERS) as stream,
+            lzma.open(kit / PAYLOAD, "wb", filters=filters) as stream,
             tarfile.open(fileobj=stream, mode="w") as archive,
         ):
             archive.add(payload, ".")

@@ -26,6 +26,8 @@ _LACKING = ("tvm", "apache_tvm", "onnx", "platformdirs", "rich", "scipy", "lark"
 # These replace some checks in the kit's own copy of the table, and use those cases' models.
 _SABOTAGE = """
 import dataclasses, os, time
+from unittest import mock
+from benchmarks.gpu_kit import supervisor
 
 def _crashing(trial):
     trial.require("it got this far", True)
@@ -50,7 +52,11 @@ def _no_compiler(trial, backend, lock):
         os.abort()
     raise RuntimeError("there is no Triton")
 
-checks.compile_peer = _no_compiler
+def _late_for_one(self, name, usual=supervisor.Supervisor._check):
+    with mock.patch.object(self, "_deadline", 0 if name == "split" else self._deadline):
+        usual(self, name)
+
+checks.compile_peer, supervisor.Supervisor._check = _no_compiler, _late_for_one
 
 def _reseeded(trial):
     trial._weights["weight"] += 1
@@ -151,6 +157,7 @@ def _a_bad_case_costs_one_case(kit, there, out):
         "out-of-memory": ("FAILED", "FallbackWarning"),
         "conv-1x1": ("FAILED", "the seed of weight gives other values"),
         "loop": ("FAILED", "it compared nothing"),
+        "split": ("NOT RUN", "time ran out"),
         "softmax": ("passed", ""),
         "matmul-ragged": ("passed", ""),
     }
@@ -170,9 +177,6 @@ def _beside_torch_compile(kit, there, out):
     assert status == 0
     times = records["reduce-rows"]["timings"][-1]["times"]
     assert set(times) == {"tvmsched", "eager on the CPU", "torch.compile on the CPU"}
-
-    status, records = _check(kit, there, out, "--seconds=0.001", "reduce-rows")
-    assert (status, records["reduce-rows"]["status"]) == (1, "NOT RUN")
 
 
 @pytest.mark.every_case
