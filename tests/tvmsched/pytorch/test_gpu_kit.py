@@ -179,7 +179,6 @@ def _beside_torch_compile(kit, there, out):
     assert set(times) == {"tvmsched", "eager on the CPU", "torch.compile on the CPU"}
 
 
-@pytest.mark.every_case
 def test_the_kit(kit, there, tmp_path):
     """This is one test, since each worker that was given a part would make the kit again."""
     for part in (_the_cases, _a_bad_case_costs_one_case, _beside_torch_compile):
