@@ -91,7 +91,7 @@ class Module:
         """Return the name of the first function, which calling the module calls."""
         if not self._codes:
             raise InputError("the module has no functions")
-        return next(self._entries())[1].name
+        return self._codes[0].entries[0].name
 
     def __repr__(self) -> str:
         names = ", ".join(f"{entry.name} ({code.kind})" for code, entry in self._entries())
@@ -212,7 +212,7 @@ class Module:
 
 def _kinds(name: str, args: Sequence[Any]) -> Hashable:
     """Return all that a call's checks depend on, if its arguments are all device arrays."""
-    kinds = [(x.shape, x.dtype, x.device, x._stream) for x in args if type(x) is Array]
+    kinds = [(x.shape, x.dtype, x.device.index, x._stream) for x in args if type(x) is Array]
     return (name, *kinds) if len(kinds) == len(args) else None
 
 

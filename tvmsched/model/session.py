@@ -194,7 +194,10 @@ class Session:
         """Return the slot that a state moves to, which has the same memory if it grows in place."""
         name, device, shape = result.replaces, result.device, tuple(result.shape)
         spec, state = self._specs[name], self._states[name]
-        if shape != slot.value.shape or result.dtype != spec.dtype:
+        may_grow = (
+            result.extends and spec.shape and not isinstance(spec.shape[state.axis or 0], int)
+        )
+        if not may_grow and (shape != slot.value.shape or result.dtype != spec.dtype):
             order = np.argsort(state.order(len(shape)))
             signature.check_state(
                 spec, Input(result.name, result.dtype, tuple(shape[i] for i in order))

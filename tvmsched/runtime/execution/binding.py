@@ -65,6 +65,9 @@ class Binding:
         self._shares: dict[str, list[Run]] = {}
         for run in runs:
             self._shares.setdefault(run.worker, []).append(run)
+        # Most plans are one recording, and a small one takes less time than the walk over runs.
+        alone = [(contexts[run.device].running, x) for run, x in self.recordings.items()]
+        self._only = alone[0] if len(alone) == len(runs) == 1 else None
 
     def _place(self, device: str, number: int) -> Place:
         if (position := routing.position(self._plan, self._plan.buffers[number])) is not None:
@@ -133,9 +136,13 @@ class Binding:
 
     def run(self, call: Invocation) -> None:
         """Start every run. When this returns, the host has its results and no copy is pending."""
-        own, *rest = list(self._shares.values()) if self._runs and not call.turns else [self._runs]
         others: list[futures.Future[None]] = []
         try:
+            if self._only and call.spans is None and call.turns is None:
+                with self._only[0]:
+                    self._only[1](call.arrays, call.arrays[-1])
+                return
+            own, *rest = self._shares.values() if self._runs and not call.turns else [self._runs]
             if rest:
                 call.done = {run: threading.Event() for run in self._runs if run.is_awaited}
             for share in rest:

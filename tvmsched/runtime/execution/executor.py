@@ -28,6 +28,7 @@ from tvmsched.runtime.plan.routing import Locations
 from tvmsched.runtime.plan.sizing import DRAW, ENTROPY, Values
 
 _SMALL_NANOSECONDS = 20_000
+_ON_HOST = frozenset([np.ndarray])
 
 
 class Resources:
@@ -110,7 +111,7 @@ class Specialisation:
             (i, plan.inputs.index(x.replaces)) for i, x in enumerate(sized) if x.extends
         ]
         self.table = np.array(list(map(values, names)), np.int64)
-        self._random = {name: names.index(name) for name in (ENTROPY, DRAW) if name in names}
+        self._random = [(name, names.index(name)) for name in (ENTROPY, DRAW) if name in names]
         self._demands: dict[Locations, Demand] = {}
         self.is_small = _is_small(plan, values)
 
@@ -144,24 +145,24 @@ class Specialisation:
         computed. Given `spans`, each device runs a step at a time and adds its times. Given
         `turns`, the calling thread drives every device itself.
         """
-        checked = [np.empty((), np.int64) for _ in self._checks]
+        checked = [np.empty((), np.int64) for _ in self._checks] if self._checks else []
         tensors, locations = [*inputs, *results, *checked], self.executor.on_host
         table = self.table.copy() if self._random else self.table
-        for name, slot in self._random.items():
+        for name, slot in self._random:
             table[slot] = (
                 next(self.executor.resources.draws) if name == DRAW else secrets.randbits(62) + 1
             )
         for result, source in self._extending:
             _begin_with(results[result], inputs[source])
-        if all(type(tensor) is np.ndarray for tensor in tensors):
+        if _ON_HOST.issuperset(map(type, tensors)):
             if self.is_small and spans is None and turns is None:
                 self.run_inline(list(map(address, (table, *tensors))))  # type: ignore[arg-type]
             else:
                 self.start(locations, Invocation([*tensors, table], self.values, spans, turns))
         else:
             locations = self._run_anywhere(tensors, table, spans, turns)
-        for check, found in zip(self._checks, checked, strict=True):
-            check.verify(int(found))
+        for position, check in enumerate(self._checks):
+            check.verify(int(checked[position]))
         return locations
 
     def _run_anywhere(
@@ -195,7 +196,8 @@ class Specialisation:
         try:
             binding = _bound(demand.routed, fitting, stepwise=call.spans is not None)
             binding.run(call)
-            binding.finish(awaited)
+            if awaited:
+                binding.finish(awaited)
         finally:
             self._workspaces.idle.append(workspace)
 
