@@ -18,6 +18,8 @@ def _session_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TVMSCHED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TVMSCHED_CPU_ISA", raising=False)
+        # Some tests start a pytest of their own, which doesn't know this run's options.
+        patch.delenv("PYTEST_ADDOPTS", raising=False)
         yield
 
 
