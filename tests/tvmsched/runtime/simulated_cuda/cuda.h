@@ -1,81 +1,89 @@
-// Lets a C++ compiler build a CUDA kernel. A block's threads are coroutines that meet at barriers.
+// Lets a C++ compiler build a CUDA kernel, for the simulated multiprocessor to run.
 #ifndef SIMULATED_CUDA_H
 #define SIMULATED_CUDA_H
 #include <math.h>
 #include <stdlib.h>
-#include <ucontext.h>
 
 #include <utility>
 
+#include "device.h"
+
+#define UNCHECKED __attribute__((no_sanitize_thread, noinline))
 #define __global__
-#define __launch_bounds__(threads)
-#define __shared__ static
+#define __device__
+#define __host__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define __align__(bytes) alignas(bytes)
 #define __fmul_rn(a, b) ((a) * (b))
+#define __dmul_rn(a, b) ((a) * (b))
+#define __syncthreads() simulator::barrier(__LINE__)
+#define __shfl_xor_sync(members, value, mask) shuffled(__LINE__, members, value, mask)
+#define __cvta_generic_to_shared simulator::shared_address
+#define threadIdx simulator::thread_index()
+#define blockIdx simulator::block_index()
 
-struct float2 { float x, y; };
-struct float4 { float x, y, z, w; };
-#define make_float2(...) (float2{__VA_ARGS__})
-#define make_float4(...) (float4{__VA_ARGS__})
+// A vector is copied by one access, which the compiler must not see into or it would take it apart.
+UNCHECKED static void copy_vector(void* target, const void* source, size_t bytes) {
+  char* site = (char*)__builtin_return_address(0);
+  simulator::access(source, bytes, bytes, false, site);
+  simulator::access(target, bytes, bytes, true, site + 1);
+  __builtin_memmove(target, source, bytes);
+}
+#define COPIED_WHOLE(Name) \
+  Name() = default; \
+  __forceinline__ Name(const Name& other) { copy_vector(this, &other, sizeof other); } \
+  __forceinline__ void operator=(const Name& other) { copy_vector(this, &other, sizeof other); }
+template <class T> struct alignas(2 * sizeof(T)) Two {
+  T x, y;
+  Two(T x, T y) : x(x), y(y) {}
+  COPIED_WHOLE(Two)
+};
+template <class T> struct alignas(4 * sizeof(T)) Four {
+  T x, y, z, w;
+  Four(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
+  COPIED_WHOLE(Four)
+};
+#define VECTORS(name, T) \
+  using name##2 = Two<T>; \
+  using name##4 = Four<T>; \
+  inline Two<T> make_##name##2(T x, T y) { return {x, y}; } \
+  inline Four<T> make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+VECTORS(float, float) VECTORS(double, double) VECTORS(int, int) VECTORS(uint, unsigned)
+VECTORS(ushort, unsigned short) VECTORS(char, signed char) VECTORS(uchar, unsigned char)
 
-static struct Index { unsigned x, y, z; } threadIdx, blockIdx;
-static ucontext_t scheduler, contexts[1024];
-static char stacks[1024][1 << 15];
-static unsigned long long* arguments;
-static unsigned running;
-static bool has_paused, is_coroutine;
+template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
-static void __syncthreads() {
-  if (!is_coroutine) abort();  // the first thread of the block met no barrier, and this one did
-  has_paused = true;
-  swapcontext(&contexts[running], &scheduler);
+template <class T> UNCHECKED T shuffled(int site, unsigned members, T value, unsigned mask) {
+  uint64_t bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = simulator::shuffle(site, members, bits, mask);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
-template <class T> T max(T a, T b) { return a > b ? a : b; }
-template <class T> T min(T a, T b) { return a < b ? a : b; }
-
-static Index unravel(unsigned long long i, const unsigned* sizes) {
-  return {unsigned(i % sizes[0]), unsigned(i / sizes[0] % sizes[1]), unsigned(i / sizes[0] / sizes[1])};
+// The stand-in for nvcc turns each `asm` statement into a call of this, with its outputs first.
+template <class... Operands>
+__forceinline__ void assembly(int site, const char* instruction, Operands&&... operands) {
+  void* const places[] = {(void*)&operands..., nullptr};
+  static constexpr size_t sizes[] = {sizeof operands..., 0};
+  simulator::execute(site, instruction, places, sizes);
 }
 
 template <auto kernel> struct Simulated;
 template <class... Types, void (*kernel)(Types...)> struct Simulated<kernel> {
-  size_t count = sizeof...(Types);
-  void (*launch)(unsigned long long*, const unsigned*) = run;
-  size_t sizes[sizeof...(Types) + 1] = {sizeof(Types)...};
-
-  template <size_t... i> static void call(std::index_sequence<i...>) {
+  static constexpr size_t sizes[] = {sizeof(Types)..., 0};
+  template <size_t... i>
+  UNCHECKED static void call(const unsigned long long* arguments, std::index_sequence<i...>) {
     kernel(*(Types*)&arguments[i]...);
   }
-  static void thread() { call(std::index_sequence_for<Types...>()); }
-  static void resume(unsigned i, const unsigned* block) {
-    threadIdx = unravel(running = i, block);
-    swapcontext(&scheduler, &contexts[i]);
+  static void thread(const unsigned long long* arguments) {
+    call(arguments, std::index_sequence_for<Types...>());
   }
-  static void prepare(unsigned i) {
-    getcontext(&contexts[i]);
-    contexts[i].uc_stack = {stacks[i], 0, sizeof stacks[i]};
-    contexts[i].uc_link = &scheduler;
-    makecontext(&contexts[i], thread, 0);
-  }
-  // `extents` has the grid's three sizes, and then the block's.
-  static void run(unsigned long long* given, const unsigned* extents) {
-    const unsigned* block = extents + 3;
-    unsigned threads = block[0] * block[1] * block[2];
-    arguments = given;
-    for (unsigned long long b = 0; b < 1ull * extents[0] * extents[1] * extents[2]; ++b) {
-      blockIdx = unravel(b, extents);
-      has_paused = false, is_coroutine = true;
-      prepare(0), resume(0, block);
-      is_coroutine = has_paused;
-      for (unsigned i = 1; i < threads; ++i) {
-        if (is_coroutine) prepare(i), resume(i, block);
-        else threadIdx = unravel(i, block), thread();
-      }
-      while (has_paused) {
-        has_paused = false;
-        for (unsigned i = 0; i < threads; ++i) resume(i, block);
-      }
-    }
+  static constexpr simulator::Function function(unsigned threads, size_t bytes) {
+    return {sizeof...(Types), thread, sizes, threads, bytes, bytes < 48 << 10 ? (48 << 10) - bytes : 0};
   }
 };
 #endif

@@ -12,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "device.h"
+
 #undef cuGraphAddKernelNode
 #undef cuGraphExecKernelNodeSetParams
 
@@ -20,13 +22,15 @@ struct CUstream_st { std::deque<Work> waiting; size_t done = 0; };
 struct CUevent_st { CUstream stream = nullptr; size_t position = 0; };
 struct CUgraph_st { std::vector<Work> nodes; };
 struct CUgraphExec_st { std::vector<Work> nodes; };
-struct CUfunc_st { size_t count; void (*run)(unsigned long long*, const unsigned*); size_t sizes[]; };
+struct CUfunc_st : simulator::Function {};
 
 static std::recursive_mutex lock;
 static thread_local int contexts = 0;
 static std::map<CUdeviceptr, size_t> allocated, pinned;
 static size_t in_use = 0;
 static CUstream_st legacy;
+// As on a GPU, a kernel's fault spoils all that follows it in the process.
+static CUresult sticky = CUDA_SUCCESS;
 
 #define IN_CONTEXT std::lock_guard<std::recursive_mutex> held(lock); \
   if (!contexts) return CUDA_ERROR_INVALID_CONTEXT
@@ -41,24 +45,34 @@ static bool holds(std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr start, size
   return after != blocks.begin() && start + size <= std::prev(after)->first + std::prev(after)->second;
 }
 
+bool simulator::is_allocated(uintptr_t start, size_t size) { return holds(allocated, start, size); }
+
+static int most_shared() {
+  long arch = setting("SIMULATED_ARCH", 86);
+  return (arch == 75 ? 64 : arch == 80 ? 163 : arch == 90 ? 227 : 99) << 10;
+}
+
 static CUresult run_until(CUstream stream, size_t position) {
   bool fails = getenv("SIMULATE_FAILURE");
   for (; stream->done < position; ++stream->done) {
     Work work = stream->waiting.front();
     stream->waiting.pop_front();
-    if (!fails) work();
+    if (!fails && !sticky) work();
   }
-  return fails ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
+  return fails ? CUDA_ERROR_LAUNCH_FAILED : sticky;
 }
 static size_t end_of(CUstream stream) { return stream->done + stream->waiting.size(); }
 
 static CUresult node_of(const CUDA_KERNEL_NODE_PARAMS_v1& p, Work* node) {
   std::vector<unsigned> extents{p.gridDimX, p.gridDimY, p.gridDimZ, p.blockDimX, p.blockDimY, p.blockDimZ};
   for (unsigned extent : extents) if (!extent) return CUDA_ERROR_INVALID_VALUE;
-  if (p.extra || p.blockDimX * p.blockDimY * p.blockDimZ > 1024) return CUDA_ERROR_INVALID_VALUE;
+  if (p.extra || 1ull * p.blockDimX * p.blockDimY * p.blockDimZ > std::min(p.func->most_threads, 1024u) ||
+      p.blockDimZ > 64 || p.gridDimX >> 31 || p.gridDimY > 65535 || p.gridDimZ > 65535 ||
+      p.sharedMemBytes > p.func->most_dynamic_bytes)
+    return CUDA_ERROR_INVALID_VALUE;
   std::vector<unsigned long long> arguments(p.func->count);
   for (size_t i = 0; i < p.func->count; ++i) memcpy(&arguments[i], p.kernelParams[i], p.func->sizes[i]);
-  *node = [=]() mutable { p.func->run(arguments.data(), extents.data()); };
+  *node = [=]() mutable { sticky = CUresult(simulator::launch(*p.func, arguments.data(), extents.data(), p.sharedMemBytes)); };
   OK;
 }
 
@@ -69,7 +83,7 @@ size_t simulated_bytes = 0, simulated_blocking = 0, simulated_graphs = 0;
 CUresult cuInit(unsigned) { OK; }
 CUresult cuDriverGetVersion(int* version) { *version = setting("SIMULATED_DRIVER", 13000); OK; }
 CUresult cuGetErrorString(CUresult status, const char** text) {
-  *text = status == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "simulated failure";
+  *text = status == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : status == sticky ? simulator::last_fault : "simulated failure";
   OK;
 }
 CUresult cuDeviceGetCount(int* count) { *count = 2; OK; }
@@ -79,9 +93,11 @@ CUresult cuDeviceTotalMem(size_t* size, CUdevice) { *size = capacity(); OK; }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { *free = (*total = capacity()) - in_use; OK; }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
   switch (which) {
-    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; OK;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = setting("SIMULATED_UNITS", 132); OK;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = setting("SIMULATED_ARCH", 86) / 10; OK;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = setting("SIMULATED_ARCH", 86) % 10; OK;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = most_shared(); OK;
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: *value = 64 << 10; OK;
     case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: *value = 0; OK;
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: *value = 7 + device; OK;
     default: return CUDA_ERROR_INVALID_VALUE;
@@ -164,6 +180,13 @@ CUresult cuModuleUnload(CUmodule module) { dlclose(module); OK; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   *function = CUfunction(dlsym(module, ("simulated_" + std::string(name)).c_str()));
   return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  bool fits = function->static_bytes + value <= size_t(most_shared());
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || !fits) return CUDA_ERROR_INVALID_VALUE;
+  function->most_dynamic_bytes = value;
+  OK;
 }
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) { *graph = new CUgraph_st; OK; }
