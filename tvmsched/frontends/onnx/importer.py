@@ -19,6 +19,7 @@ from topi_ext import sizes
 from tvmsched.errors import Error, NodeError, reason
 from tvmsched.frontends import custom
 from tvmsched.frontends.onnx import control, conversion, folding, functions, support
+from tvmsched.frontends.onnx.definitions import body
 from tvmsched.frontends.onnx.node import PARAMETERS, Elements, Node, Prefix, Types, constant
 from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, tensor_type
 from tvmsched.runtime.plan import Check, Origin
@@ -128,7 +129,7 @@ class Importer:
             return [item._replace(proto=x) for x in control.branch(self.node(item))]
         if operator == "Scan":
             return [Item(x, item.opset, item.caller) for x in control.scan_as_loop(self.node(item))]
-        if operator in support.BY_DEFINITION:
+        if operator in support.BY_DEFINITION or operator in body.DEFINITIONS:
             return self._expand(item)
         return self._convert(item, reads)
 
@@ -174,19 +175,35 @@ class Importer:
         while True:
             node = self.node(item)
             try:
-                body, opset = _definition(node)
-                return [Item(part, opset, self.origin(item)) for part in body]
+                parts, opset = _definition(node)
+                return [Item(part, opset, self.origin(item)) for part in parts]
             except (Error, RuntimeError, ValueError) as error:
                 if conversion.fix_sizes(node, error):
                     continue
+                if isinstance(error, Error) and node.operator in body.DEFINITIONS:
+                    raise
                 if isinstance(error, Error):
                     raise type(error)(f"{node}, as ONNX defines it: {error}") from None
                 raise NodeError(f"{node} is not valid: {reason(error)}") from None
 
 
 def _definition(node: Node) -> tuple[list[onnx.NodeProto], int]:
+    """Return the nodes that a node is written out as, and their opset."""
+    due = conversion.infer(node)
+    if node.operator in body.DEFINITIONS:
+        parts, opset = body.written_out(node), body.OPSET
+    else:
+        parts, opset = _standard_body(node, due)
+    whole = onnx.FunctionProto(node=functions.needed(parts, node.proto.output))
+    for part in support.all_nodes(whole):
+        part.name = node.proto.name
+    support.check(whole, opset)
+    return list(whole.node), opset
+
+
+def _standard_body(node: Node, due: Sequence[folding.Type]) -> tuple[list[onnx.NodeProto], int]:
     """Return ONNX's own definition of a node, working on float16 in float32."""
-    due, scope = conversion.infer(node), functions.scope_of(node.proto)
+    scope = functions.scope_of(node.proto)
     (call := onnx.NodeProto()).CopyFrom(node.proto)
     before, after, types = [], [], []
     for position, value in enumerate(node.inputs):
@@ -203,15 +220,8 @@ def _definition(node: Node) -> tuple[list[onnx.NodeProto], int]:
             call.output[position] = own = f"{scope}(output {position})"
             after.append(make_node("Cast", [own], [name], to=support.element_type(dtype)))
     function = functions.standard_body(call, node.opset, types)
-    body = [*before, *functions.instantiate(function, call, scope), *after]
-    body, opset = (
-        functions.needed(body, node.proto.output),
-        functions.opset_of(function, node.opset),
-    )
-    for part in support.all_nodes(whole := onnx.FunctionProto(node=body)):
-        part.name = node.proto.name
-    support.check(whole, opset)
-    return list(whole.node), opset
+    parts = [*before, *functions.instantiate(function, call, scope), *after]
+    return parts, functions.opset_of(function, node.opset)
 
 
 def _import_body(graph: onnx.GraphProto, opset: int, types: Types, known: Elements) -> Graph:

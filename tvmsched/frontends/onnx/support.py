@@ -34,6 +34,8 @@ _PLAIN = """
 _WITH_ATTRIBUTES = {
     "ArgMax": "axis keepdims select_last_index",
     "ArgMin": "axis keepdims select_last_index",
+    "Attention": """is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode
+        right_window_size scale softcap softmax_precision""",
     "AveragePool": f"{_WINDOW} ceil_mode count_include_pad",
     "BatchNormalization": "epsilon momentum spatial training_mode",
     "Bernoulli": "dtype seed",
@@ -144,7 +146,7 @@ ATTRIBUTES = {
 
 BY_DEFINITION = frozenset(
     """
-    AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad GroupedMatMul
+    AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GroupedMatMul
     HammingWindow HannWindow LinearAttention MeanVarianceNormalization NegativeLogLikelihoodLoss
     Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU Swish Unpack
     """.split()
@@ -153,7 +155,7 @@ BY_DEFINITION = frozenset(
 
 DOMAIN = "tvmsched"
 # The last two are in ONNX too, but only in its newest opsets.
-_OWN = ("Fold", "Gradient", "Expm1", "Log1p")
+_OWN = ("Attend", "Fold", "Gradient", "Expm1", "Log1p")
 
 RANDOM = frozenset(
     "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()

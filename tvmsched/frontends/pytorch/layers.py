@@ -15,7 +15,6 @@ from tvmsched.frontends.pytorch.table import (
     product,
     require,
     shaped,
-    size,
     sizes,
     typed,
 )
@@ -153,21 +152,11 @@ def _attention(g: Writer, dtype: str, query: Tensor, key: Tensor, value: Tensor,
     dropout, is_causal, mask, scale = more
     require(not dropout, "dropout")
     operands = [g.cast(x, dtype) for x in (query, key, value)]
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        heads = np.arange(query.shape[1]) // repeats
-        operands[1:] = (g.Gather(x, heads, axis=1) for x in operands[1:])
-    scores = g.MatMul(operands[0], g.Transpose(operands[1], perm=[0, 1, 3, 2]))
-    scores = g.Mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
-    if mask is not None:
-        scores = g.Add(scores, mask := g.cast(mask, dtype))
-    if is_causal:
-        rows, columns = (g.Range(0, typed(g, size(g, x, 2), "int64"), 1) for x in (query, key))
-        is_seen = g.LessOrEqual(columns, g.Unsqueeze(rows, ints(1)))
-        scores = g.Where(is_seen, scores, -math.inf)
-        mask = mask and g.Where(is_seen, mask, -math.inf)
-    result = g.MatMul(g.Softmax(scores, axis=-1), operands[2])
+    mask = mask and g.cast(mask, dtype)
+    if mask and mask.shape[-1] == 1:  # a mask with fewer keys would hide the others
+        mask = g.Expand(mask, g.Shape(key, start=2, end=3))
+    result, _, _, scores, _ = g.Attend(
+        *operands, mask, outputs=5, scale=scale and float(scale), right=0 if is_causal else -1
+    )
     totals = OPERATORS["logsumexp"](g, scores, -1)
-    if mask is not None:  # a query that may see nothing gives zeros
-        result = g.Where(g.Equal(g.ReduceMax(mask, ints(-1)), -math.inf), 0, result)
-        totals = g.Where(g.Equal(totals, -math.inf), 0, totals)
-    return [result, totals]
+    return [result, g.Where(g.Equal(totals, -math.inf), 0, totals)]

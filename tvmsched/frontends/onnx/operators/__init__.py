@@ -1,6 +1,7 @@
 """This package holds the converters, with a file for each family of operators."""
 
 from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register themselves)
+    attention,
     bodies,
     contractions,
     elementwise,
