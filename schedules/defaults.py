@@ -43,7 +43,9 @@ class DefaultSchedule:
     def __getitem__(self, _: object) -> Stage:
         raise ScheduleError("a default schedule has no stages to change: use te.create_schedule")
 
-    def _lower(self, args: Sequence[object], name: str, binds: Mapping[te.Tensor, Var]) -> Lowered:
+    def _lower(
+        self, args: Sequence[object], name: str, binds: Mapping[te.Tensor, Var], gpu: Gpu
+    ) -> Lowered:
         parameters = Parameters(args, binds)
         ops = list(dict.fromkeys(x.op for x in tensors.producers_first(self._outputs)))
         parameters.require(self._outputs, as_tensors(ops))
@@ -65,7 +67,7 @@ class DefaultSchedule:
                     # Nests on the far side of an extern must see these nests' buffers.
                     may_branch = is_cpu and not any(isinstance(op, te.ExternOp) for op in ops)
                     for packs in _by_rows(loops, step) if may_branch else [True]:
-                        self._write(loops, step, set(stored.values()), packs)
+                        self._write(loops, step, set(stored.values()), gpu, packs)
                     continue
                 body = extern.splice(step, parameters, stored)
                 loops.emit(map_expressions(body, intrinsics.functions) if kind == "cpu" else body)
@@ -74,12 +76,14 @@ class DefaultSchedule:
             raise ScheduleError(f"{name} can't be scheduled for all sizes: use te.create_schedule")
         return parameters.finish(name, body, kind)
 
-    def _write(self, loops: Loops, program: Program, declared: set[Var], packs: bool) -> None:
+    def _write(
+        self, loops: Loops, program: Program, declared: set[Var], gpu: Gpu, packs: bool
+    ) -> None:
         """Write each of a program's phases as a parallel loop or as a kernel."""
         if self.target.kind == "cpu":
             phases = schedules.cpu.phases(program, self.target.cpu, packs=packs)
         else:
-            phases = schedules.gpu.phases(program, Gpu(self.target.kind))
+            phases = schedules.gpu.phases(program, gpu)
         for phase in phases:
             for buffer in phase.writes:
                 if buffer not in declared:
@@ -141,7 +145,14 @@ def _program(
     kept = [x for x in as_tensors(ops) if tensors.key(x) in memory]
     arguments = [Argument(x) for x in kept if not isinstance(x.op, te.ComputeOp)]
     outputs = [x for x in kept if isinstance(x.op, te.ComputeOp)]
-    program = to_nests(arguments, outputs, free_layout=False, pack_rows=is_cpu, placed=memory)
+    program = to_nests(
+        arguments,
+        outputs,
+        free_layout=False,
+        pack_rows=is_cpu,
+        for_gpu=not is_cpu,
+        placed=memory,
+    )
     given = {at.buffer: key[0] for key, at in memory.items() if key in parameters.buffers}
     inputs = [x for x, op in given.items() if isinstance(op, te.PlaceholderOp)]
 

@@ -60,16 +60,74 @@ class Cpu:
 
 
 @dataclass(frozen=True)
+class TensorCore:
+    """This is one of PTX's `mma` instructions, by which a warp multiplies two small matrices."""
+
+    operands: str
+    """This is float16, bfloat16 or tf32, which are summed in float32, or int8, summed in int32."""
+    shape: tuple[int, int, int]
+    """These are the rows, the columns and the length of the sum."""
+    since: int
+    """This is the first compute capability that has it."""
+    speed: int
+    """It does about this many multiply-adds in the time of one in float32, on most cards."""
+
+
+# Best first for each type.
+TENSOR_CORES = (
+    TensorCore("float16", (16, 8, 16), 80, 6),
+    TensorCore("float16", (16, 8, 8), 75, 4),
+    TensorCore("bfloat16", (16, 8, 16), 80, 6),
+    TensorCore("tf32", (16, 8, 8), 80, 3),
+    TensorCore("int8", (16, 8, 32), 80, 12),
+    TensorCore("int8", (8, 8, 16), 75, 8),
+)
+PRECISIONS = ("float16", "bfloat16", "tf32")
+WARP = 32
+STATIC_SHARED_BYTES = 48 << 10
+"""A CUDA kernel that needs more shared memory than this must ask for it at each launch."""
+
+
+@dataclass(frozen=True)
 class Gpu:
-    """This class describes a GPU to schedule for. The defaults, for an absent one, suit most."""
+    """This class describes a GPU to schedule for."""
 
     kind: str
     threads: int = 256
     """A block gets at most this many threads."""
     units: int = 64
-    """It takes this many blocks to occupy the GPU."""
+    """The GPU has this many multiprocessors, or compute units."""
     lacks: tuple[str, ...] = ()
     """The GPU can't compute in these dtypes."""
+    capability: int = 75
+    """This is CUDA's compute capability, as 86 for sm_86. OpenCL ignores it."""
+    shared_bytes: int = STATIC_SHARED_BYTES
+    """A block gets at most this much shared memory."""
+    registers: int = 64 << 10
+    """The threads on one multiprocessor share this many registers."""
+    is_cpu: bool = False
+    """It is an OpenCL device that runs a block's threads one after another on a CPU's core."""
+
+    @staticmethod
+    def absent(kind: str) -> Gpu:
+        """Describe the least GPU of a kind that is in common use."""
+        return Gpu(kind) if kind == "cuda" else Gpu(kind, shared_bytes=32 << 10)
+
+    @property
+    def has_async_copy(self) -> bool:
+        return self.kind == "cuda" and self.capability >= 80
+
+    def tensor_core(self, operands: str | None) -> TensorCore | None:
+        rows = TENSOR_CORES if self.kind == "cuda" else ()
+        return next(
+            (x for x in rows if x.operands == operands and x.since <= self.capability), None
+        )
+
+    def runs(self, other: object) -> bool:
+        """Return whether kernels that were scheduled for an absent GPU, `other`, run on this."""
+        needs = ("threads", "capability", "shared_bytes")
+        is_enough = (getattr(self, x) >= getattr(other, x) for x in needs)
+        return other == Gpu.absent(self.kind) and all(is_enough)
 
 
 def encode(target: Cpu | Gpu) -> dict[str, Any]:

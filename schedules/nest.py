@@ -304,3 +304,13 @@ def by_stride(axes: Sequence[Axis], access: Expr | None) -> list[Axis]:
 
 def _in_memory_order(nest: Nest) -> list[Axis]:
     return by_stride(nest.reduce_axes, None if nest.is_ordered else nest.main_load())
+
+
+def contractions_last(nests: Sequence[Nest]) -> list[Nest]:
+    """Return the nests with the first contraction and its dependents last, as one run."""
+    late: dict[Var, Nest] = {}
+    for nest in nests:
+        is_first = not late and nest.reduction and nest.reduction.factors
+        if is_first or any(x.source in late for x in expr.loads(*nest.expressions)):
+            late[nest.buffer] = nest
+    return [*(nest for nest in nests if nest.buffer not in late), *late.values()]

@@ -74,6 +74,7 @@ def to_nests(
     *,
     free_layout: bool,
     pack_rows: bool = False,
+    for_gpu: bool = False,
     placed: Mapping[tensors.Key, Memory] | None = None,
 ) -> Program:
     """Inline what can be inlined. With `free_layout`, outputs need not be row-major.
@@ -95,7 +96,7 @@ def to_nests(
     while True:
         memory = dict(given)
         nests: list[Nest] = []
-        storage = plan_storage(outputs, forced)
+        storage = plan_storage(outputs, forced, for_gpu=for_gpu)
         for tensor in storage.stored:
             name = tensors.key(tensor)
             if tensors.is_empty(tensor):

@@ -18,6 +18,7 @@ from topi_ext.tensors import (
     is_read,
     is_reduction,
     is_view,
+    is_widening,
     key,
     producers_first,
 )
@@ -63,8 +64,13 @@ class Storage:
     """This maps each operand of a contraction to the axis that the sum runs along."""
 
 
-def plan_storage(outputs: Sequence[te.Tensor], forced: Collection[Key] = ()) -> Storage:
-    """Inline every tensor that can be inlined without computing it again."""
+def plan_storage(
+    outputs: Sequence[te.Tensor], forced: Collection[Key] = (), *, for_gpu: bool = False
+) -> Storage:
+    """Inline every tensor that can be inlined without computing it again.
+
+    If it is `for_gpu`, a reader pads and widens what it reads, which there costs less than memory.
+    """
     always = {*forced, *map(key, outputs)}
     demands: dict[Key, _Demand] = {}
     reducing: set[Key] = set()
@@ -74,7 +80,7 @@ def plan_storage(outputs: Sequence[te.Tensor], forced: Collection[Key] = ()) -> 
         if not isinstance(tensor.op, te.ComputeOp) or not (name in demands or name in always):
             continue
         size = sizes.typical(math.prod(shape_of(tensor)))
-        if name in always or _needs_memory(tensor, size, demands[name], reducing):
+        if name in always or _needs_memory(tensor, size, demands[name], reducing, for_gpu):
             storage.stored.insert(0, tensor)
             demands[name] = _Demand({name}, {name}, size)
         if is_reduction(tensor):
@@ -83,7 +89,9 @@ def plan_storage(outputs: Sequence[te.Tensor], forced: Collection[Key] = ()) -> 
     return storage
 
 
-def _needs_memory(tensor: te.Tensor, size: int, demand: _Demand, reducing: set[Key]) -> bool:
+def _needs_memory(
+    tensor: te.Tensor, size: int, demand: _Demand, reducing: set[Key], for_gpu: bool
+) -> bool:
     if is_reduction(tensor):
         is_epilogue = len(demand.paths) == 1 and demand.evaluations == size
         return not is_epilogue or demand.conditional or bool(demand.readers & reducing)
@@ -97,7 +105,10 @@ def _needs_memory(tensor: te.Tensor, size: int, demand: _Demand, reducing: set[K
     if demand.repeats > _MOST_REPEATS and any(_repeats(x) > 1 for x in nodes if is_read(x)):
         return True
     if is_view(tensor):
-        return demand.reread and any(map(expr.branches, nodes))
+        is_kept = not for_gpu or sum(map(is_read, nodes)) > 1
+        return is_kept and demand.reread and any(map(expr.branches, nodes))
+    if for_gpu and is_widening(tensor):
+        return False
     is_costly = any(
         type(node) is tirx.Div or (type(node) is ir.Call and not is_read(node)) for node in nodes
     )

@@ -48,6 +48,10 @@ def element_bytes(dtype: str) -> int:
     return max(1, int(ir.PrimType(dtype).dtype.bits) // 8)
 
 
+def is_zero(node: Expr) -> bool:
+    return isinstance(node, tirx.IntImm | tirx.FloatImm) and node.value == 0
+
+
 def is_float(value: Expr) -> bool:
     return "float" in dtype_of(value)
 

@@ -7,6 +7,7 @@ reason these expressions must never reach TVM's simplifier: it cancels `(x + c) 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -196,3 +197,10 @@ def tanh(x: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     return Div(_float(1.0), Add(_float(1.0), normal_exp(Min(_float(89.0), Mul(x, _float(-1.0))))))
+
+
+def small_power(x: Expr, exponent: Expr, rounded: Callable[[Expr], Expr]) -> Expr | None:
+    """Return a square or a cube as a product that is then `rounded`, or None for another power."""
+    if type(exponent) is not tirx.FloatImm or exponent.value not in (2, 3):
+        return None
+    return shared(x, lambda y: rounded(functools.reduce(tirx.Mul, [y] * int(exponent.value))))

@@ -97,6 +97,14 @@ def bounding(op: te.tensor.Operation) -> list[te.Tensor]:
     return [node.args[0] for node in expr.walk(*bounds) if is_read(node)]
 
 
+def is_widening(tensor: te.Tensor) -> bool:
+    """Return whether a tensor is one of float16 as float32, which a reader can convert itself."""
+    node = body_of(tensor)
+    if type(node) is not tirx.Cast or not is_read(node.value):
+        return False
+    return (expr.dtype_of(node.value), expr.dtype_of(node)) == ("float16", "float32")
+
+
 def is_view(tensor: te.Tensor) -> bool:
     """Return whether a tensor only moves data: a reshape, slice, pad, concatenation or constant."""
 

@@ -40,6 +40,7 @@ def compile(
     tuning: Any = None,
     threads: Threads = None,
     state: Mapping[str, str] | None = None,
+    precision: str | None = None,
 ) -> Model:
     """Compile ONNX, an exported PyTorch program, Relay, Relax or a builder's computation.
 
@@ -50,7 +51,9 @@ def compile(
     `fallback` with a warning, or with None raises DeviceError. `exact` turns off Winograd's
     convolutions, which round more and may spread a NaN. `tuning` is a tuner's log or result.
     `threads` defaults to every usable core, and may be given for each CPU device. `state` maps
-    inputs to the outputs that replace them in a session, and may have `*` in both.
+    inputs to the outputs that replace them in a session, and may have `*` in both. With a
+    `precision` of "float16", "bfloat16" or "tf32", float32 matmuls and convolutions may round
+    their factors to that type, to use a GPU's tensor cores.
     """
     source = driver.read(model)
     own = source.request.pins  # a function's annotations, which `pin` may overrule
@@ -63,6 +66,7 @@ def compile(
         "exact": exact,
         "tuning": tuning,
         "state": state,
+        "precision": precision,
     }
     return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **others)
 
@@ -89,6 +93,7 @@ def load(
     tuning: Any = _AS_SAVED,
     threads: Threads = None,
     state: Any = _AS_SAVED,
+    precision: Any = _AS_SAVED,
 ) -> Model:
     """Open a file written by `Model.save`. It holds machine code, so it must be one you trust.
 
@@ -97,7 +102,7 @@ def load(
     """
     given = {"devices": devices, "pin": pin, "fallback": fallback, "exact": exact}
     given |= {"memory": memory, "measure": measure, "costs": costs, "tuning": tuning}
-    given |= {"state": state}
+    given |= {"state": state, "precision": precision}
     changes = {name: value for name, value in given.items() if value is not _AS_SAVED}
     return prepare(*saved.load(archive.as_path(path)), None, threads, **changes)
 

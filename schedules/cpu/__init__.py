@@ -12,7 +12,7 @@ from schedules.cpu import contraction, generic, opaque, rolling, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
-from schedules.nest import Nest, merge_contiguous
+from schedules.nest import contractions_last, merge_contiguous
 from schedules.program import Argument, Program, Scheduled, allocate, to_nests
 from topi_ext import expr, tensors
 
@@ -57,7 +57,7 @@ _Run = tuple[list[Phase], int] | None
 class _Chooser:
     def __init__(self, program: Program, cpu: Cpu, exact: bool, packs: bool) -> None:
         self._cpu, self._outputs = cpu, {at.buffer for at in program.outputs} | program.read_later
-        self._nests = nests = [lower_maths(nest) for nest in _contractions_last(program.nests)]
+        self._nests = nests = [lower_maths(nest) for nest in contractions_last(program.nests)]
         self._merged = [merge_contiguous(nest) for nest in nests]
         self._contractions = [
             match(x, program.constants, pack_rows=True) if packs else None for x in self._merged
@@ -114,13 +114,3 @@ class _Chooser:
         if found := self._contractions[position]:
             return contraction.schedule(found, self._cpu)
         return generic.schedule(self._merged[position], self._cpu, self._constants)
-
-
-def _contractions_last(nests: Sequence[Nest]) -> list[Nest]:
-    """Return the nests with the first contraction and its dependents last, as one run."""
-    late: dict[Var, Nest] = {}
-    for nest in nests:
-        is_first = not late and nest.reduction and nest.reduction.factors
-        if is_first or any(x.source in late for x in expr.loads(*nest.expressions)):
-            late[nest.buffer] = nest
-    return [*(nest for nest in nests if nest.buffer not in late), *late.values()]

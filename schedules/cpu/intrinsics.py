@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from tvm import ir, tirx
 from tvm.tirx import Expr
 
@@ -92,9 +90,8 @@ def _call(op: ir.Op, args: list[Expr], dtype: str) -> Expr:
     if op.name in _FROM_LIBM:
         suffix = "f" if dtype == "float32" else ""
         return tirx.call_pure_extern(dtype, _FROM_LIBM[op.name] + suffix, *args)
-    if op.name == "tirx.pow" and type(args[1]) is tirx.FloatImm and args[1].value in (2, 3):
-        count = int(args[1].value)
-        return math.shared(args[0], lambda x: fenced(functools.reduce(tirx.Mul, [x] * count)))
+    if op.name == "tirx.pow" and (power := math.small_power(*args, fenced)) is not None:
+        return power
     return ir.Call(op, args, ret_ty=dtype)
 
 

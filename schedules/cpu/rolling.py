@@ -14,9 +14,10 @@ from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from schedules import contractions
-from schedules.cpu import contraction, generic, rows, vector
+from schedules.cpu import contraction, generic, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
+from schedules.members import align
 from schedules.nest import Nest, flat_index, merge_contiguous, positions, volume
 from schedules.packing import repack
 from topi_ext import expr, sizes
@@ -52,7 +53,7 @@ def schedule(
         nests, cpu, constants
     ):
         return None
-    window, members = _window(first, middle), rows.align(nests[1:], middle.axes[:-2])
+    window, members = _window(first, middle), align(nests[1:], middle.axes[:-2])
     later = expr.loads(middle.value, *(root for x in after for root in x.expressions))
     if window is None or members is None or any(x.source.same_as(first.buffer) for x in later):
         return None

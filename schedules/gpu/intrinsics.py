@@ -46,8 +46,13 @@ def _call(name: str, args: list[Expr], kind: str) -> Expr:
 
 
 def rounded(node: Expr, kind: str) -> Expr | None:
-    """Return a product that the compiler won't fuse with the next addition, as on the CPU."""
+    """Return a product that the compiler won't fuse with the next addition, as on the CPU.
+
+    A square or a cube is such a product too.
+    """
     dtype = expr.dtype_of(node)
+    if expr.is_call(node, "tirx.pow") and dtype != "float16":
+        return math.small_power(*node.args, lambda x: rounded(x, kind))
     if type(node) is not tirx.Mul or dtype == "float16":
         return None
     if kind == "cuda":

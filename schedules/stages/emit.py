@@ -10,7 +10,7 @@ from tvm import te, tirx
 from tvm.tirx import Expr, ForKind, Var
 
 from schedules import ieee
-from schedules.gpu.combine import combine_across_threads
+from schedules.gpu.combine import by_tree
 from schedules.loops import Loops
 from schedules.lowered import Lowered, Parameters, product
 from schedules.nest import Reduction
@@ -208,7 +208,7 @@ class _Writer:
             [(threads[t][0], sizes[t] or 1) for t in threads if (t in across) == side]
             for side in (True, False)
         ]
-        return combine_across_threads(self.loops, reduction, values, *groups)
+        return by_tree(self.loops, reduction.combine, values, *groups)
 
     def _thread_tests(self, placed: Placed) -> list[Expr]:
         """Return the tests that say which of the kernel's threads take part in a stage."""

@@ -5,7 +5,7 @@ import tvmsched as ts
 from tests.nets import Net, assert_close, reference
 
 
-def _attention(net, q, k, v, mask, heads):
+def attention(net, q, k, v, mask, heads):
     def split(x, order):
         return net.Transpose(net.Reshape(x, [0, 0, heads, -1]), perm=[0, *order])
 
@@ -15,7 +15,7 @@ def _attention(net, q, k, v, mask, heads):
     return net.Reshape(mixed, [0, 0, -1]), weights
 
 
-def _feed(net, batch, queries, keys, width):
+def feed(net, batch, queries, keys, width):
     q, k, v = (net.random(batch, n, width) for n in (queries, keys, keys))
     mask = np.where(net.random(queries, keys) > 1, -np.inf, 0).astype(np.float32)
     mask[:, 0] = 0
@@ -27,14 +27,14 @@ def _feed(net, batch, queries, keys, width):
 )
 def test_it_is_one_launch(heads, sizes, any_cpu):
     net = Net()
-    feed = _feed(net, *sizes)
-    feed["q"][0, 5, 0], feed["mask"][9] = np.nan, -np.inf
-    out, _ = _attention(net, *(net.input(x, name) for name, x in feed.items()), heads)
-    (result,) = (model := ts.compile(net.model(out)))(**feed)
+    given = feed(net, *sizes)
+    given["q"][0, 5, 0], given["mask"][9] = np.nan, -np.inf
+    out, _ = attention(net, *(net.input(x, name) for name, x in given.items()), heads)
+    (result,) = (model := ts.compile(net.model(out)))(**given)
 
-    q, k, v = (x.astype(float).reshape(*x.shape[:2], heads, -1) for x in map(feed.get, "qkv"))
+    q, k, v = (x.astype(float).reshape(*x.shape[:2], heads, -1) for x in map(given.get, "qkv"))
     with np.errstate(invalid="ignore"):
-        powers = np.exp(np.einsum("bihd,bjhd->bhij", q, k) * 0.3 + feed["mask"])
+        powers = np.exp(np.einsum("bihd,bjhd->bhij", q, k) * 0.3 + given["mask"])
         due = np.einsum("bhij,bjhd->bihd", powers / powers.sum(-1, keepdims=True), v)
     assert_close([result], [due.reshape(result.shape).astype(np.float32)])
     (step,) = model.placement._plan.steps
@@ -48,16 +48,16 @@ def test_long_sequences_of_symbolic_length():
         net.input(np.float32(0), name, [32 if x == "n" else x for x in shape])
         for name, shape in shapes.items()
     )
-    model = ts.compile(proto := net.model(_attention(net, *names, 2)[0]))
+    model = ts.compile(proto := net.model(attention(net, *names, 2)[0]))
     for sizes in ((2, 40, 30), (1, 1, 1), (1, 97, 3), (3, 2, 130), (1, 777, 555)):
-        feed = _feed(net, *sizes, 32)
-        assert_close(model(**feed), reference(proto, feed))
+        given = feed(net, *sizes, 32)
+        assert_close(model(**given), reference(proto, given))
 
 
 def test_the_weights_may_be_an_output_too():
     net = Net()
-    inputs = (net.input(x) for x in _feed(net, 1, 20, 33, 16).values())
-    net.check(*_attention(net, *inputs, 2))
+    inputs = (net.input(x) for x in feed(net, 1, 20, 33, 16).values())
+    net.check(*attention(net, *inputs, 2))
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": 1}, {"softcap": 3.0}])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tvmsched as ts
-from schedules.gpu import kernels
+from schedules.gpu import contraction
 from tests.nets import Net, assert_close, devices_of, python, reference, small_cnn
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
@@ -63,7 +63,7 @@ def test_a_dtype_that_the_device_lacks():
 
 @opencl
 def test_a_kernel_that_cannot_be_scheduled(monkeypatch, cache_dir):
-    monkeypatch.setattr(kernels, "_contraction", lambda *_: 1 / 0)
+    monkeypatch.setattr(contraction, "schedule", lambda *_: 1 / 0)
     moved = _falls_back(*small_cnn(), "cannot build a kernel", devices="opencl")
     assert moved == {"stem", "relu", "body", "skip"}
 

@@ -157,8 +157,9 @@ def test_outputs_and_metadata(tmp_path):
 def test_sizes_share_an_arena_that_shrinks_after_a_huge_call(device):
     net, proto = attention()
     longest, model = (ts.compile(proto, devices=[device]) for _ in range(2))
-    longest(**_feed(net, 1, 100, 100))
-    for tokens in (*range(1, 101, 3), 40, 70):
+    # Short calls may keep all their scores, up to the size of a cache, so the longest is well past.
+    longest(**_feed(net, 1, 600, 600))
+    for tokens in (*range(6, 601, 66), 40, 70):
         model(**_feed(net, 1, tokens, tokens))
     assert model.memory[device] <= 1.05 * longest.memory[device]
     for tokens in range(1, 11):

@@ -85,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     model.add_argument("--measure", action="store_true", help="place by timing, not by estimates")
     model.add_argument("--exact", action="store_true", help="use no Winograd convolutions")
+    model.add_argument(
+        "--precision", metavar="TYPE", help="let tensor cores round to float16, bfloat16 or tf32"
+    )
     model.add_argument("--tuning", type=Path, metavar="FILE", help="a log that `tune` wrote")
     model.add_argument("--costs", type=Path, metavar="FILE", help="a cost table to place by")
     inputs = _Parser(add_help=False, parents=[model])

@@ -43,7 +43,7 @@ def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
     if options.fallback is not None:
         given["fallback"] = None if options.fallback.lower() == "none" else options.fallback
     extras = {"memory": dict(options.memory), "measure": options.measure, "costs": options.costs}
-    extras |= {"exact": options.exact, "tuning": options.tuning}
+    extras |= {"exact": options.exact, "tuning": options.tuning, "precision": options.precision}
     given |= {name: value for name, value in extras.items() if value}
     if options.placement or options.pin:
         given["pin"] = {}

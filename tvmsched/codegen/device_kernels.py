@@ -12,11 +12,11 @@ from tvm.tirx import Stmt, Var
 from tvm.tirx.build import codegen_build
 
 from schedules import target as targets
-from schedules.hardware import InstructionSet
+from schedules.hardware import Gpu, InstructionSet
 from schedules.loops import Phase, with_sizes
 from schedules.lowered import Lowered, Parameter
 from topi_ext import expr, sizes
-from tvmsched.codegen import cache, gpu, llvm, operators
+from tvmsched.codegen import cache, gpu, llvm, narrow, operators
 from tvmsched.codegen.entries import describe
 from tvmsched.runtime.devices.base import Device
 from tvmsched.runtime.plan import Kernel
@@ -30,10 +30,12 @@ class GpuFunction:
     buffers: list[Var]
     writes: int
     tasks: sizes.Extent
+    is_small: bool
+    """If so, the index arithmetic fits in 32 bits in every call that the plan serves."""
     scratch: ClassVar[int] = 0
 
     @staticmethod
-    def of(phase: Phase, kind: str, slots: llvm.Slots) -> GpuFunction:
+    def of(phase: Phase, target: Gpu, slots: llvm.Slots) -> GpuFunction:
         """Only the kernel may read symbolic sizes, so its parameters get lengths without any."""
         buffers = phase.buffers
         plain = {
@@ -49,8 +51,9 @@ class GpuFunction:
 
         body = sized(tvm_ffi.structural_map(phase.body, (Var, lambda x: plain.get(x, x))))
         code = tirx.PrimFunc([plain.get(x, x) for x in buffers], body)
-        symbol = "k" + cache.key(kind, ir.save_json(code))
-        return GpuFunction(symbol, code, buffers, len(phase.writes), phase.tasks)
+        is_small = not target.is_cpu and narrow.fits(phase)
+        symbol = "k" + cache.key(target.kind, is_small, ir.save_json(code))
+        return GpuFunction(symbol, code, buffers, len(phase.writes), phase.tasks, is_small)
 
     def compile(self, device: Device) -> Kernel:
         if entry := cache.get(self.symbol):
@@ -70,10 +73,13 @@ class GpuFunction:
         (launch,) = describe(lowered, module[self.symbol], with_launches=True).launches
         device_side = tvm.IRModule({launch["kernel"]: module[launch["kernel"]]})
         with gpu.source_only(), where:
-            built: tvm.runtime.Module = codegen_build(gpu.finish(device_side), where)
+            built: tvm.runtime.Module = codegen_build(
+                gpu.finish(device_side, is_small=self.is_small), where
+            )
         source = built.inspect_source("cuda" if target.kind == "cuda" else "")
         arguments = [position for position, _ in launch["arguments"]]
-        return Kernel(launch["kernel"], source, (), arguments, launch["threads"])
+        shared = gpu.dynamic_bytes(self.code.body)
+        return Kernel(launch["kernel"], source, (), arguments, launch["threads"], (1, 1), shared)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import tvm_ffi
@@ -13,11 +15,12 @@ from tvm.tirx import Expr, ForKind, Stmt, Var
 
 from schedules import limits
 from schedules.gpu import intrinsics
-from schedules.loops import Loops, find, has_barrier, map_expressions, with_kind
+from schedules.hardware import Gpu
+from schedules.loops import Loops, find, has_barrier, map_expressions
 from schedules.lowered import HAND_WRITTEN, Lowered
 from schedules.target import Target
 from topi_ext import expr
-from tvmsched.codegen import cache
+from tvmsched.codegen import cache, vectors
 from tvmsched.codegen.narrow import narrow
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
@@ -30,6 +33,21 @@ _generating = threading.RLock()
 
 def device_of(target: Target) -> Device:
     return devices.device(target.device or target.kind, target.index)
+
+
+def portable(target: Target) -> Gpu:
+    """Describe a GPU for an operator, whose library may be run on other cards than this one.
+
+    Only an `-arch` in the target allows the instructions that came after sm_75.
+    """
+    usual = Gpu.absent(target.kind)
+    if target.kind == "cpu" or not isinstance(here := device_of(target)._describe(), Gpu):
+        return usual
+    asked = re.search(r"\d+", target.arch or "")
+    capability = int(asked[0]) if asked else min(here.capability, usual.capability)
+    return replace(
+        here, capability=capability, shared_bytes=min(here.shared_bytes, usual.shared_bytes)
+    )
 
 
 @contextlib.contextmanager
@@ -59,9 +77,11 @@ def adapt(function: Lowered, target: Target) -> Stmt:
     statements = [
         _shared_first(_as_kernel(function, each)) for each in tirx.stmt_list(function.body)
     ]
-    body = tvm_ffi.structural_map(tirx.stmt_seq(*statements), (tirx.For, _gpu_loop))
+    body = vectors.legal(tirx.stmt_seq(*statements), target.kind)
     device = device_of(target)
     most = device.limits if device.exist or target.kind == "cuda" else {}
+    if dynamic_bytes(body):  # only a model's kernels have any, and no more than their card allows
+        most = {name: x for name, x in most.items() if name != "max_shared_memory_per_block"}
     for number, name, used in limits.excess(body, most):
         raise ScheduleError(
             f"kernel {number} of {function.name} needs {used:,} {limits.UNITS[name]}, and {device} "
@@ -74,9 +94,15 @@ def adapt(function: Lowered, target: Target) -> Stmt:
     return body
 
 
-def finish(kernels: ir.IRModule) -> ir.IRModule:
+def dynamic_bytes(kernel: Stmt) -> int:
+    """Return how much shared memory a kernel must be given when it is launched."""
+    buffers = (x.buffer for x in find(kernel, tirx.AllocBuffer) if x.buffer.scope() == "shared.dyn")
+    return sum(int(x.shape[0]) * expr.element_bytes(str(x.dtype)) for x in buffers)
+
+
+def finish(kernels: ir.IRModule, *, is_small: bool = False) -> ir.IRModule:
     """Run the last passes, on kernels that have been split from their host code."""
-    narrowed = {name: f.with_body(narrow(f.body)) for name, f in kernels.functions.items()}
+    narrowed = {k: f.with_body(narrow(f.body, is_small)) for k, f in kernels.functions.items()}
     return tirx.transform.LowerIntrin()(ir.IRModule(narrowed, attrs=kernels.attrs))
 
 
@@ -166,29 +192,6 @@ def _shared_first(kernel: Stmt) -> Stmt:
     body = tvm_ffi.structural_map(kernel.body, (tirx.AllocBuffer, lift))
     body = tirx.stmt_seq(*shared.values(), *tirx.stmt_list(body))
     return tirx.AttrStmt(kernel.node, kernel.attr_key, kernel.value, body)
-
-
-def _gpu_loop(loop: tirx.For) -> Stmt:
-    """GPU vector types serve plain float arithmetic, 2 or 4 wide. Other vector loops unroll."""
-    if loop.kind == ForKind.PARALLEL:
-        return with_kind(loop, ForKind.SERIAL)
-    if loop.kind != ForKind.VECTORIZED:
-        return loop
-
-    def is_plain(node: Expr) -> bool:
-        if type(node) is ir.TensorLoad:
-            return expr.is_positional(node.indices[0]) and expr.stride(node, loop.loop_var) in (
-                0,
-                1,
-            )
-        kinds = tirx.Add | tirx.Sub | tirx.Mul | tirx.FloatImm
-        return isinstance(node, kinds) and all(map(is_plain, expr.children(node)))
-
-    store = loop.body
-    fits = isinstance(store, tirx.BufferStore) and expr.dtype_of(store.value) == "float32"
-    fits = fits and int(loop.extent) in (2, 4) and is_plain(store.value)
-    fits = fits and expr.linear(store.indices[0]).stride(loop.loop_var) == 1
-    return loop if fits else with_kind(loop, ForKind.UNROLLED)
 
 
 def _exact_literal(node: Expr) -> Expr | None:

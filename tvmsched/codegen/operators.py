@@ -73,7 +73,8 @@ def split(functions: Sequence[Lowered], target: Target) -> tuple[tvm.IRModule, t
         tirx.transform.ConvertSSA,
         tirx.transform.FlattenBuffer,
         tirx.transform.VectorizeLoop,
-        tirx.transform.UnrollLoop,
+        # CUDA's compiler unrolls a marked loop itself, and much sooner.
+        *[tirx.transform.UnrollLoop] * (target.kind != "cuda"),
     ]
     for step in (*passes, tirx.transform.SplitHostDevice):
         module = step()(module)

@@ -39,6 +39,15 @@ class Calibrator:
         self._known: dict[object, Speed] = {}
 
     def __call__(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
+        return replace(self._figures(device, shapes), gains=self._gains(device))
+
+    def _gains(self, device: str) -> list[float]:
+        if not isinstance(gpu := self._machine.targets.get(device), hardware.Gpu):
+            return [1, 1, 1]
+        cores = map(gpu.tensor_core, (self._source.request.precision, "float16", "int8"))
+        return [core.speed if core else 1 for core in cores]
+
+    def _figures(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         request = self._source.request
         given = dict(request.costs.get(device, {}))
         if given.get("shapes", listed := list(map(list, shapes or ()))) != listed:
@@ -67,7 +76,12 @@ class Calibrator:
         """Return measured figures. CPU devices with as many threads share theirs."""
         found, threads = self._machine.devices[device], self._machine.threads(device)
         identity = "cpu" if is_cpu(device) else (device, found.name), threads
-        model = () if shapes is None else (self._source.program, self._source.nodes, shapes)
+        source = self._source
+        model = (
+            ()
+            if shapes is None
+            else (source.program, source.nodes, shapes, source.request.precision)
+        )
         key = cache.key("speed", platform.node(), hardware.host_cpu(), identity, *model)
         if key not in self._known:
             if entry := cache.get(key):
@@ -75,7 +89,8 @@ class Calibrator:
             elif shapes is None:
                 speed = self._probe(device)
             else:
-                speed = self._measure(device, shapes, self._speed(device, None))
+                probed = replace(self._speed(device, None), gains=self._gains(device))
+                speed = self._measure(device, shapes, probed)
             if not entry:
                 cache.put(key, asdict(speed), [])
             self._known[key] = speed
@@ -86,7 +101,7 @@ class Calibrator:
     ) -> tuple[Plan, list[float], float]:
         """Return a plan for the device, each step's time, and the time of a whole call."""
         request, stored = (
-            Request((device,), fallback=fallback),
+            Request((device,), fallback=fallback, precision=source.request.precision),
             signature.as_stored(source.inputs, source.state),
         )
         threads = self._machine.threads(device if is_cpu(device) else HOST)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import tvm_ffi
 from tvm import ir, te, tirx
@@ -193,7 +194,8 @@ class Planner:
         """Schedule a tensor expression, whose output goes `start` elements into its buffer."""
         target = self._targets.get(step.device)
         what = ir.save_json([inputs, outputs]), layouts, row_major, self._request.exact
-        workload = tuning.workload(ascii(what), target or self._cpu)
+        rounding = self._request.precision if isinstance(target, Gpu) else None
+        workload = tuning.workload(ascii(what) + (rounding or ""), target or self._cpu)
         if (key := (workload, target, str(start))) not in self._scheduled:
             arguments = [Argument(x, *how) for x, how in zip(inputs, layouts, strict=True)]
             with knobs.set_to(self._request.tuning.get(workload, {})) as space:
@@ -210,10 +212,16 @@ class Planner:
         free: bool,
         start: Expr | None,
     ) -> tuple[Scheduled, list[Function]]:
+        exact = self._request.exact
         if isinstance(target, Gpu):
-            made = schedules.gpu.schedule(arguments, outputs, target, self._cpu, free_layout=free)
+            options: Any = {
+                "free_layout": free,
+                "exact": exact,
+                "precision": self._request.precision,
+            }
+            made = schedules.gpu.schedule(arguments, outputs, target, self._cpu, **options)
         else:
-            cpu, exact = target or self._cpu, self._request.exact
+            cpu = target or self._cpu
             made = schedules.cpu.schedule(arguments, outputs, cpu, free_layout=free, exact=exact)
         pairs = zip(arguments, made.inputs, strict=True)
         unchanging = {at.buffer for argument, at in pairs if argument.constant}
@@ -228,7 +236,7 @@ class Planner:
             if once or target is None:
                 functions.append(llvm.Function.of(phase, self._cpu.isa, slots))
             elif isinstance(target, Gpu):
-                functions.append(device_kernels.GpuFunction.of(phase, target.kind, slots))
+                functions.append(device_kernels.GpuFunction.of(phase, target, slots))
             else:
                 functions.append(device_kernels.RemoteFunction.of(phase, target.isa, slots))
         return made, functions

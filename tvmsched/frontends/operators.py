@@ -20,6 +20,7 @@ from schedules.lowered import Lowered
 from schedules.stages import emit
 from schedules.stages.peel import peel
 from schedules.stages.schedule import Schedule
+from tvmsched.codegen import gpu
 from tvmsched.codegen.operators import compile_operators, target_of
 from tvmsched.errors import Error, ScheduleError, reason
 from tvmsched.model import module
@@ -116,7 +117,7 @@ def lower(
     config = _config.get()
     with _reporting(f"lower {_checked(name)}"):
         if isinstance(schedule, DefaultSchedule):
-            lowered = schedule._lower(args, name, binds or {})
+            lowered = schedule._lower(args, name, binds or {}, gpu.portable(schedule.target))
         else:
             lowered = emit.lower(schedule, args, name, binds or {})
     ours = [(0.5, peel)] * config.partition + [(1.5, s_tir.transform.InjectVirtualThread())]

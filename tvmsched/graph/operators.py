@@ -53,7 +53,7 @@ class Value:
 
 
 class Kind(enum.Enum):
-    VIEW = "re-indexes one tensor: reshape, transpose, slice, broadcast"
+    VIEW = "re-indexes one tensor: reshape, transpose, slice, broadcast; or widens float16"
     PATCHWORK = "only moves data, but from several places: pad, concatenate"
     MAP = "computes each element from a few others"
     REDUCTION = "pools or reduces"
@@ -268,7 +268,7 @@ def _kind(output: te.Tensor) -> Kind:
         return Kind.CONTRACTION
     if sources:
         return Kind.REDUCTION
-    if not all(map(tensors.is_view, stages)):
+    if not all(tensors.is_view(x) or tensors.is_widening(x) for x in stages):
         return Kind.MAP
     has_choice = any(map(expr.branches, expr.walk(*map(tensors.body_of, stages))))
     return Kind.PATCHWORK if has_choice else Kind.VIEW

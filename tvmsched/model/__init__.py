@@ -127,8 +127,10 @@ class Model:
             for name in self._machine.devices
         }
         table = Costs({name: asdict(speed) for name, speed in speeds.items()})
-        for figures in (figures for figures in table.values() if not figures["kernels"]):
-            del figures["kernels"], figures["correction"], figures["shapes"]
+        for figures in table.values():
+            del figures["gains"]  # they follow from the card and `precision`
+            if not figures["kernels"]:
+                del figures["kernels"], figures["correction"], figures["shapes"]
         return table
 
     def _speed(self, device: str, shapes: Sequence[Shape] | None) -> Speed:

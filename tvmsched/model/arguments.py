@@ -127,7 +127,7 @@ class Destinations:
             if isinstance(target, Array):
                 return (
                     target
-                    if is_whole
+                    if is_whole and arrays.is_aligned(target)
                     else arrays.allocate(result.shape, result.dtype, target.device)
                 )
             return target if is_whole and _is_plain(target) else on_host(result)

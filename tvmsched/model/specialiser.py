@@ -303,9 +303,7 @@ class Specialiser:
     def plan(self, call: CallSignature, faults: Sequence[Fault]) -> tuple[Plan, Values]:
         def suits(name: str, target: object) -> bool:
             here = self._machine.targets[name]
-            return target == here or (
-                isinstance(here, Gpu) and target == Gpu(here.kind) and here.threads >= Gpu.threads
-            )
+            return target == here or (isinstance(here, Gpu) and here.runs(target))
 
         def has_room(plan: Plan, values: Values | None = None) -> bool:
             if (values := values or call.served_by(plan)) is None:

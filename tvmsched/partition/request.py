@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from schedules.hardware import PRECISIONS
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.partition import costs, files
 from tvmsched.runtime import devices
@@ -37,6 +38,9 @@ def updated(request: Request, nodes: Sequence[Origin], **given: Any) -> Request:
         request = replace(request, budgets=_budgets(given["memory"]))
     if "tuning" in given:
         request = replace(request, tuning=tuning.settings(given["tuning"]))
+    if (precision := given.get("precision", request.precision)) not in (None, *PRECISIONS):
+        raise InputError(f"precision= is None or one of {', '.join(PRECISIONS)}, not {precision!r}")
+    request = replace(request, precision=precision)
     flags: Any = {name: bool(given[name]) for name in given.keys() & {"measure", "exact"}}
     request = replace(request, **flags)
     if "costs" in given:

@@ -42,7 +42,8 @@ class ModelJob:
 
     def build(self, settings: Settings, device: str) -> Built:
         source, _ = saved.load(as_path(self.path))
-        source = replace(source, request=saved.Request(exact=source.request.exact))
+        kept = saved.Request(exact=source.request.exact, precision=source.request.precision)
+        source = replace(source, request=kept)
         model = api.prepare(source, (), None, self.threads, pin={"*": device}, tuning=settings)
         results = model(*self.inputs)
 

@@ -279,3 +279,17 @@ def test_mistakes_in_the_arguments():
     s[b].compute_at(s[half], half.op.axis[0])
     with pytest.raises(ts.ScheduleError, match="B: compute_at: it is an argument"):
         ts.lower(s, [a, b, half])
+
+
+@pytest.mark.parametrize("width", [10, 12])
+def test_vectors_in_rows_that_may_not_be_aligned(width, ts_device):
+    """CUDA faults on a `float4` that starts at 40 bytes, as the second row of 10 would."""
+    a = te.placeholder((8, width), name="A")
+    b = te.compute((8, width), lambda i, j: a[i, j] + 1, "B")
+    s = te.create_schedule(b.op)
+    s[b].vectorize(s[b].split(b.op.axis[1], 4)[1])
+    if ts_device.kind != "cpu":
+        s[b].bind(b.op.axis[0], te.thread_axis("threadIdx.x"))
+    function = check(s, [a, b], ts_device, [x := random(8, width)], x + 1)
+    if ts_device.kind == "cuda":
+        assert ("(float4*)(B" in function.get_source()) == (width == 12)

@@ -253,3 +253,21 @@ def test_the_request_is_saved(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert list(ts.load(tmp_path / "m.tvms").placement) == list(model.placement)
     assert set(devices_of(ts.load(tmp_path / "m.tvms", memory=None)).values()) == {"cpu:1"}
+
+
+def test_estimates_know_of_tensor_cores():
+    def seconds(dtype, **options):
+        net = Net()
+        x = net.input(np.zeros((2048, 2048), dtype))
+        costs = {"cuda:63": {"memory_gbps": 1e9, "launch_us": 0}}
+        with pytest.warns(ts.FallbackWarning):
+            model = ts.compile(
+                net.model(net.MatMul(x, x)), pin={"*": "cuda:63"}, costs=costs, **options
+            )
+        return sum(step.seconds for step in model.intended_placement if step.nodes)
+
+    # An absent card is taken for sm_75, which has tensor cores for float16 but not for tf32.
+    plain = seconds("float32")
+    assert seconds("float32", precision="tf32") == plain
+    assert seconds("float32", precision="float16") == pytest.approx(plain / 4, rel=0.01)
+    assert seconds("float16") == pytest.approx(plain / 4, rel=0.01)

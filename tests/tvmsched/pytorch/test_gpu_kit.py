@@ -89,6 +89,7 @@ def kit(simulated, tmp_path_factory):
     folder = tmp_path_factory.mktemp("made") / "kit"
     tools = {name: x for name, x in simulated.items() if name != "LD_LIBRARY_PATH"}
     command = ["-m", "benchmarks.gpu_kit", folder, "--small", "--multiprocessors=108"]
+    command += ["--capability=80", "--shared-kib=99"]
     subprocess.run([sys.executable, *command], cwd=ROOT, env=os.environ | tools, check=True)
     return folder
 
@@ -134,7 +135,7 @@ def _the_cases(kit, there, out):
     assert "Simulated, sm_86, 132 multiprocessors" in text
     assert torch.__version__ in text
     for name, record in records.items():
-        assert max(x["error"] or 0 for x in record["checks"]) <= 1e-4
+        assert max(x["error"] or 0 for x in record["checks"]) <= cases.table(True)[name].tolerance
         if name != "out-of-memory":
             assert set(record["timings"][0]["times"]) == {"tvmsched", "eager on the CPU"}
             assert all(x["seconds"] > 0 for x in record["kernels"])

@@ -175,3 +175,39 @@ def test_faults_fall_back(simulated):
             del os.environ[setting]
     """
     _run(script, simulated)
+
+
+_LAUNCH = """
+        from tvmsched.runtime.devices.base import Call, Place
+        from tvmsched.runtime.plan import Kernel
+
+        head = 'extern "C" __global__ void __launch_bounds__(64) k(float* x) {{\\n'
+        source = head + {body!r} + "\\n}}\\n"
+        stream, x = ts.device("cuda")._stream(), ts.array(np.zeros(64, np.float32), "cuda")
+        with pytest.raises(ts.DeviceError, match={message!r}):
+            kernel = Kernel("k", source, shared_bytes={shared})
+            place = Place(x._memory, 0, 256)
+            call = Call(stream.load([kernel], b""), "k", [place], (1, 1, 1), ({threads}, 1, 1))
+            stream.record([call], 1, Place(None))([], np.zeros(0))
+            stream.finish()
+"""
+_SHARED = "__shared__ float s[64];\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "threads", "shared", "message"),
+    [
+        ("*(float4*)(x + 2) = make_float4(1, 2, 3, 4);", 1, 0, "misaligned address"),
+        ("x[threadIdx.x + 1] = 1;", 64, 0, "out of bounds"),
+        (_SHARED + "s[threadIdx.x + 1] = 1;", 64, 0, "out of bounds"),
+        (_SHARED + "s[threadIdx.x] = 1; x[threadIdx.x] = s[63 - threadIdx.x];", 64, 0, "race"),
+        ("if (threadIdx.x < 40) __syncthreads();", 64, 0, "not all threads reach a barrier"),
+        ("if (threadIdx.x) x[1] = __shfl_xor_sync(~0u, x[0], 1);", 32, 0, "not all 32 lanes"),
+        ("", 128, 0, "cannot run its kernels"),
+        ("", 64, 100 << 10, "cannot prepare its kernels"),
+        ("__shared__ float s[12289];", 64, 0, "too much shared data"),
+    ],
+    ids=["alignment", "global", "shared", "race", "barrier", "warp", "block", "dynamic", "static"],
+)
+def test_the_simulator_faults_where_a_gpu_would(body, threads, shared, message, simulated):
+    _run(_LAUNCH.format(body=body, threads=threads, shared=shared, message=message), simulated)

@@ -169,3 +169,12 @@ def test_the_wrong_function_for_a_file_says_which_is_right(saved, tmp_path):
         ts.load(tmp_path / "m.onnx")
     with pytest.raises(ts.ModelError, match=r"ts\.load"):
         ts.compile(saved[0])
+
+
+def test_precision_is_checked_and_saved(tmp_path):
+    _, proto = small_cnn()
+    with pytest.raises(ts.InputError, match="one of float16, bfloat16, tf32, not 'fp16'"):
+        ts.compile(proto, precision="fp16")
+    ts.compile(proto, precision="tf32").save(path := tmp_path / "model.tvms")
+    assert ts.load(path)._source.request.precision == "tf32"
+    assert ts.load(path, precision=None)._source.request.precision is None

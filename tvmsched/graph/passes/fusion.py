@@ -59,7 +59,22 @@ class Kernel:
         most = max(written, 4 * (contractions + others), key=sizes.example)
         # A gather reads little of its table.
         read = sum(min(x.nbytes, most, key=sizes.example) for x in self.operands)
-        return Work(contractions, others, written + read)
+        narrow = (self._contractions_of(x) for x in ({"float16"}, {"int8", "uint8"}))
+        return Work(contractions, others, written + read, *narrow)
+
+    def _contractions_of(self, dtypes: set[str]) -> sizes.Extent:
+        """Return the arithmetic of the contractions whose factors are stored in these types."""
+        views = {x.results[0]: x for x in self.operators if x.kind in (Kind.VIEW, Kind.PATCHWORK)}
+
+        def stored(value: Value) -> str:
+            return (
+                stored(views[value].operands[0])
+                if value in views and views[value].operands
+                else value.dtype
+            )
+
+        found = (x for x in self.operators if x.kind is Kind.CONTRACTION)
+        return sum(x.operations for x in found if dtypes.issuperset(map(stored, x.operands[:2])))
 
     def define(self) -> tuple[dict[Value, te.Tensor], list[te.Tensor]]:
         """Return the inputs and the outputs of the kernel as one tensor expression."""

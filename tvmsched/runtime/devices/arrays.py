@@ -16,7 +16,7 @@ from tvmsched.runtime.devices.base import Device, Memory, Place, Stream, wait
 from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan import HOST
 
-# Kernels may load a vector at a time from an array on a GPU.
+# Kernels may read and write a vector at a time in an array on a GPU.
 _VECTOR_BYTES = 16
 
 
@@ -167,6 +167,11 @@ def shared(value: Any, *, for_writing: bool = False) -> Any:
         raise _unreadable(value, error) from None
 
 
+def is_aligned(tensor: Array) -> bool:
+    """Return whether kernels can use an array where it lies. Another library's may not be."""
+    return not isinstance(at := tensor._memory, cuda.Pointer) or at.address % _VECTOR_BYTES == 0
+
+
 def _borrowed(value: Any, device: cuda.Cuda, for_writing: bool) -> Array:
     stream = device._stream()
     lent = dlpack.take(value, stream.handle)
@@ -179,7 +184,7 @@ def _borrowed(value: Any, device: cuda.Cuda, for_writing: bool) -> Array:
 
     if not lent.strides:
         whole = at(0, lent.shape)
-        return whole if for_writing or lent.address % _VECTOR_BYTES == 0 else array(whole, device)
+        return whole if for_writing or is_aligned(whole) else array(whole, device)
     reaches = [(size - 1) * stride for size, stride in zip(lent.shape, lent.strides, strict=True)]
     low = sum(min(reach, 0) for reach in reaches)
     span = at(low, [sum(map(abs, reaches)) + 1]).numpy()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ from tvmsched.runtime.devices.cuda_driver import Card, Owned, call, card, get
 from tvmsched.runtime.plan import Kernel
 
 _DISABLE_TIMING = 2  # CUevent_flags
+_MOST_DYNAMIC_SHARED = 8  # CUfunction_attribute
 # A larger copy goes straight from ordinary memory, and the driver stages it piece by piece.
 _MOST_STAGED = 64 << 20
 _MOST_IDLE_STAGES = 256 << 20
@@ -42,9 +45,7 @@ class Cuda(Device):
         return card(self.index).name
 
     def _describe(self) -> hardware.Gpu:
-        return hardware.Gpu(
-            self.kind, units=(card(self.index) if self.exist else hardware.Gpu).units
-        )
+        return card(self.index).description if self.exist else hardware.Gpu.absent(self.kind)
 
     @property
     def limits(self) -> dict[str, int]:
@@ -57,7 +58,7 @@ class Cuda(Device):
             "max_block_x": (1 << 31) - 1,
             "max_block_y": 65535,
             "max_block_z": 65535,
-            "max_shared_memory_per_block": 48 << 10,
+            "max_shared_memory_per_block": hardware.STATIC_SHARED_BYTES,
             "max_local_memory_per_block": 512 << 10,
         }
 
@@ -103,11 +104,37 @@ class _Stage:
         )
 
 
+class _Order:
+    """This keeps the work on one arena in order, as it passes from one stream to another."""
+
+    def __init__(self, gpu: Card) -> None:
+        self._event = Owned(
+            gpu, get(c_void_p, "cuEventCreate", _DISABLE_TIMING), "cuEventDestroy_v2"
+        )
+        self._latest: c_void_p | None = None
+
+    @contextlib.contextmanager
+    def on(self, stream: c_void_p) -> Iterator[None]:
+        if self._latest not in (None, stream):
+            call("cuStreamWaitEvent", stream, self._event.handle, 0)
+        yield
+        call("cuEventRecord", self._event.handle, stream)
+        self._latest = stream
+
+
 class CudaStream(Stream):
+    """Copies between the host and an arena have streams of their own.
+
+    So one call's copies overlap another's kernels. Any other memory may be shared with another
+    library, and all work on it goes to the kernels' stream.
+    """
+
     alignment = 256
 
     def __init__(self, gpu: Card) -> None:
-        self._gpu, self.largest_buffer, self.handle = gpu, gpu.memory, gpu.stream.value or 0
+        self._kernels, self._uploads, self._downloads = gpu.streams
+        self._gpu, self.largest_buffer, self.handle = gpu, gpu.memory, self._kernels.value or 0
+        self._arenas = weakref.WeakKeyDictionary[Owned, _Order]()
         self._stages = defaultdict[int, list[_Stage]](list)
 
     def allocate(self, size: int) -> Pointer:
@@ -115,11 +142,18 @@ class CudaStream(Stream):
             start = get(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1)))
         return Pointer(start.value, Owned(self._gpu, start, "cuMemFree_v2"))
 
+    def _order(self, place: Place) -> _Order | None:
+        return self._arenas.get(owner) if isinstance(owner := place.memory.owner, Owned) else None
+
     def _transfer(self, host: np.ndarray, place: Place, *, is_upload: bool) -> Event:
+        order, stream = self._order(place), self._uploads if is_upload else self._downloads
+        stream = stream if order else self._kernels
+
         def start(ours: np.ndarray) -> None:
             ends = _at(place), c_void_p(ours.ctypes.data)
             name = "cuMemcpyHtoDAsync_v2" if is_upload else "cuMemcpyDtoHAsync_v2"
-            call(name, *ends[:: 1 if is_upload else -1], c_size_t(host.size), self._gpu.stream)
+            with order.on(stream) if order else contextlib.nullcontext():
+                call(name, *ends[:: 1 if is_upload else -1], c_size_t(host.size), stream)
 
         with self._gpu.using("copy"):
             if host.size > _MOST_STAGED:
@@ -133,7 +167,7 @@ class CudaStream(Stream):
             if is_upload:
                 stage.bytes[: host.size] = host
             start(stage.bytes)
-            call("cuEventRecord", stage.copied.handle, self._gpu.stream)
+            call("cuEventRecord", stage.copied.handle, stream)
 
         def wait() -> None:
             with self._gpu.using("finish its work"):
@@ -152,13 +186,17 @@ class CudaStream(Stream):
         return self._transfer(target, source, is_upload=False)
 
     def copy(self, target: Place, source: Place) -> None:
-        with self._gpu.using("copy"):
+        with self._gpu.using("copy"), contextlib.ExitStack() as stack:
+            for order in filter(None, map(self._order, (target, source))):
+                stack.enter_context(order.on(self._kernels))
             size = c_size_t(source.size)
-            call("cuMemcpyDtoDAsync_v2", _at(target), _at(source), size, self._gpu.stream)
+            call("cuMemcpyDtoDAsync_v2", _at(target), _at(source), size, self._kernels)
 
-    def load(self, kernels: Sequence[Kernel], runner: bytes) -> Owned:
-        gpu, (first, *_) = self._gpu, kernels
-        with gpu.using("build a kernel"):
+    def load(self, kernels: Sequence[Kernel], runner: bytes) -> _Program:
+        return _Program(self._module(kernels[0]), {x.name: x.shared_bytes for x in kernels})
+
+    def _module(self, first: Kernel) -> Owned:
+        with (gpu := self._gpu).using("build a kernel"):
             for binary in first.binaries:
                 try:
                     return Owned(gpu, get(c_void_p, "cuModuleLoadData", binary), "cuModuleUnload")
@@ -170,11 +208,16 @@ class CudaStream(Stream):
 
     def record(self, calls: Sequence[Call], threads: int, scratch: Place) -> Recording:
         with self._gpu.using("prepare its kernels"):
-            return _Graph(self._gpu, calls)
+            # The scratch is in the arena, and a plan that needs no arena has none to order.
+            arena = getattr(scratch.memory, "owner", None)
+            if isinstance(arena, Owned) and arena not in self._arenas:
+                self._arenas[arena] = _Order(self._gpu)
+            return _Graph(self._gpu, calls, self._arenas.get(arena) if arena else None)
 
     def finish(self) -> None:
         with self._gpu.using("finish its work"):
-            call("cuStreamSynchronize", self._gpu.stream)
+            for stream in self._gpu.streams:
+                call("cuStreamSynchronize", stream)
 
     def precede(self, other: int | None) -> None:
         """Make another stream wait for our work so far. It is given as DLPack gives one."""
@@ -182,10 +225,15 @@ class CudaStream(Stream):
             return
         with self._gpu.using("hand an array over"):
             event = get(c_void_p, "cuEventCreate", _DISABLE_TIMING)
-            call("cuEventRecord", event, self._gpu.stream)
+            call("cuEventRecord", event, self._kernels)
             # The driver's handles for the two default streams are DLPack's numbers, 1 and 2.
             call("cuStreamWaitEvent", c_void_p(other or 1), event, 0)
             call("cuEventDestroy_v2", event)
+
+
+class _Program(NamedTuple):
+    module: Owned
+    shared_bytes: dict[str, int]
 
 
 class _Parameters(ctypes.Structure):
@@ -204,8 +252,13 @@ class _Node:
     def __init__(self, launch: Call) -> None:
         self._call, self._words = launch, np.zeros(len(launch.arguments), np.uint64)
         self._pointers = self._words.ctypes.data + 8 * np.arange(len(self._words), dtype=np.uint64)
-        function = get(c_void_p, "cuModuleGetFunction", launch.program.handle, launch.name.encode())
-        self.parameters = _Parameters(function, arguments=self._pointers.ctypes.data)
+        module, shared = launch.program.module, launch.program.shared_bytes[launch.name]
+        function = get(c_void_p, "cuModuleGetFunction", module.handle, launch.name.encode())
+        if shared:
+            call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, shared)
+        self.parameters = _Parameters(
+            function, shared_bytes=shared, arguments=self._pointers.ctypes.data
+        )
         self.handle = c_void_p()
         self.sizes: list[int] = []
         self._varying: list[tuple[int, Any]] = []
@@ -237,8 +290,8 @@ class _Node:
 
 
 class _Graph:
-    def __init__(self, gpu: Card, calls: Sequence[Call]) -> None:
-        self._gpu, self._nodes = gpu, list(map(_Node, calls))
+    def __init__(self, gpu: Card, calls: Sequence[Call], order: _Order | None) -> None:
+        self._gpu, self._nodes, self._order = gpu, list(map(_Node, calls)), order
         self._live: list[_Node] = []
         self._handles: list[Owned] = []
         """A node of the graph that is launched is named by its handle in the original."""
@@ -269,7 +322,9 @@ class _Graph:
                 patch = handles[0].handle, node.handle, byref(node.parameters)
                 call("cuGraphExecKernelNodeSetParams", *patch)
             self._handles = handles
-            call("cuGraphLaunch", handles[0].handle, self._gpu.stream)
+            stream = self._gpu.streams[0]
+            with self._order.on(stream) if self._order else contextlib.nullcontext():
+                call("cuGraphLaunch", handles[0].handle, stream)
 
 
 _opening = threading.Lock()

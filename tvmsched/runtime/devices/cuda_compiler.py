@@ -19,6 +19,8 @@ from tvmsched.runtime.formats.archive import scratch_folder
 
 # The driver can finish this for any later GPU, and every compiler since CUDA 10 writes it.
 _PORTABLE = 75
+# A source says so if it has later instructions.
+_NEEDS = r"(?m)^// needs sm_(\d+)$"
 # NVRTC comes with no headers, so these stand in for the ones that TVM's source includes.
 _INCLUDES = r"^#ifdef __CUDACC_RTC__\s+#include <cuda/.*?^#endif|#include <math_constants.h>"
 _DEFINITIONS = """
@@ -105,8 +107,9 @@ def _major_version(nvcc: str) -> int:
 
 
 def _by_nvcc(source: str, arch: str, driver: int) -> bytes:
-    """Return a fat binary, whose PTX also runs on other GPUs."""
+    """Return a fat binary, whose PTX also runs on other GPUs that have its instructions."""
     nvcc, oldest = str(_nvcc()), min(int(arch.removeprefix("sm_").rstrip("af")), _PORTABLE)
+    oldest = max([oldest, *map(int, re.findall(_NEEDS, source))])
     _check_driver("nvcc", _major_version(nvcc) if driver else 0, driver)
     with scratch_folder() as folder:
         Path(folder, "k.cu").write_text(source)

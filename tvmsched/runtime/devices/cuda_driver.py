@@ -15,10 +15,12 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
+from schedules.hardware import STATIC_SHARED_BYTES, Gpu
 from tvmsched.errors import DeviceError
 
 # CUdevice_attribute and CUstream_flags
 _MULTIPROCESSORS, _PCI_BUS, _PCI_DOMAIN, _MAJOR, _MINOR = 16, 33, 50, 75, 76
+_REGISTERS, _MOST_SHARED = 82, 97
 _NON_BLOCKING = 1
 
 
@@ -46,7 +48,7 @@ def get(kind: Any, name: str, *args: Any) -> Any:
 
 
 class Card:
-    """A card is one GPU as the driver describes it, with the stream that all our work goes to."""
+    """A card is one GPU as the driver describes it, with the streams that all our work goes to."""
 
     def __init__(self, index: int) -> None:
         call("cuInit", 0)
@@ -54,23 +56,31 @@ class Card:
             raise DeviceError("the NVIDIA driver has no such GPU")
         self._handle = get(c_int, "cuDeviceGet", index)
         call("cuDeviceGetName", name := ctypes.create_string_buffer(256), 256, self._handle)
-        self.units, major, minor, domain, bus = (
-            get(c_int, "cuDeviceGetAttribute", attribute, self._handle).value
-            for attribute in (_MULTIPROCESSORS, _MAJOR, _MINOR, _PCI_DOMAIN, _PCI_BUS)
+        major, minor, domain, bus = map(self._attribute, (_MAJOR, _MINOR, _PCI_DOMAIN, _PCI_BUS))
+        self.description = Gpu(
+            "cuda",
+            units=self._attribute(_MULTIPROCESSORS),
+            capability=10 * major + minor,
+            shared_bytes=max(self._attribute(_MOST_SHARED), STATIC_SHARED_BYTES),
+            registers=self._attribute(_REGISTERS),
         )
         self.memory = get(c_size_t, "cuDeviceTotalMem_v2", self._handle).value
         self.driver_version = get(c_int, "cuDriverGetVersion").value
         self.name, self.arch = name.value.decode(errors="replace"), f"sm_{major}{minor}"
         self.index, self.process, self.slot = index, os.getpid(), f"PCI {domain}:{bus}"
 
+    def _attribute(self, number: int) -> int:
+        return get(c_int, "cuDeviceGetAttribute", number, self._handle).value
+
     @functools.cached_property
     def _context(self) -> c_void_p:
         return get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
 
     @functools.cached_property
-    def stream(self) -> c_void_p:
+    def streams(self) -> list[c_void_p]:
+        """Return the streams for kernels, for uploads and for downloads."""
         with self.using("start"):
-            return get(c_void_p, "cuStreamCreate", _NON_BLOCKING)
+            return [get(c_void_p, "cuStreamCreate", _NON_BLOCKING) for _ in range(3)]
 
     @contextlib.contextmanager
     def using(self, what: str) -> Iterator[None]:
@@ -86,7 +96,8 @@ class Card:
 
     def _release(self, function: str, handle: Any) -> None:
         with contextlib.suppress(DeviceError), self.using("let go"):
-            library().cuStreamSynchronize(self.stream)  # work that is queued may still use it
+            for stream in self.streams:  # work that is queued may still use it
+                library().cuStreamSynchronize(stream)
             call(function, handle)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from schedules.hardware import Gpu
+from schedules.hardware import STATIC_SHARED_BYTES, Gpu
 from tvmsched.errors import DeviceError, reason
 from tvmsched.runtime.devices.base import (
     BlockTooLargeError,
@@ -31,6 +31,7 @@ from tvmsched.runtime.plan import Kernel
 
 # On a CPU, a whole group's private memory lies on one thread's stack.
 _STACK_BYTES = 2 << 20
+_CPU_TYPE = 2  # CL_DEVICE_TYPE_CPU
 
 
 @functools.cache
@@ -94,7 +95,7 @@ class OpenCL(Device):
 
     def _describe(self) -> Gpu:
         if not self.exist:
-            return Gpu(self.kind)
+            return Gpu.absent(self.kind)
         device = self._hardware
         needs = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
         return Gpu(
@@ -102,6 +103,8 @@ class OpenCL(Device):
             min(Gpu.threads, device.max_work_group_size, device.max_work_item_sizes[0]),
             device.max_compute_units,
             tuple(dtype for dtype, name in needs.items() if name not in device.extensions.split()),
+            shared_bytes=min(device.local_mem_size, STATIC_SHARED_BYTES),
+            is_cpu=device.type == _CPU_TYPE,
         )
 
     @property

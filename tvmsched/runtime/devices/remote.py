@@ -83,7 +83,7 @@ class Remote(Device):
         if self.kind == "cpu":
             return self._processor
         about = self._about()
-        return hardware.decode(about["gpu"]) if about else hardware.Gpu(self.kind)
+        return hardware.decode(about["gpu"]) if about else hardware.Gpu.absent(self.kind)
 
     @property
     def _toolchain(self) -> tuple[str, int]:

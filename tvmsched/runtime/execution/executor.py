@@ -236,7 +236,7 @@ def _is_small(plan: Plan, values: Values) -> bool:
     """Return whether one CPU does it all, in less time than waking its helpers would save."""
     nanoseconds = 0.0
     for step in plan.steps:
-        contractions, others, moved = map(values, step.work)
+        contractions, others, moved = map(values, step.work[:3])
         nanoseconds += contractions / 60 + others / 8 + moved / 20
         is_plain = is_cpu(step.device) and step.device == plan.steps[0].device and step.launches
         if nanoseconds > _SMALL_NANOSECONDS or not is_plain:

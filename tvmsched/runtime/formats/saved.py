@@ -32,6 +32,8 @@ class Request:
     exact: bool = False
     tuning: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """These are the settings of the knobs, by workload."""
+    precision: str | None = None
+    """A contraction of float32 may round its factors to this type."""
 
 
 @dataclass(frozen=True)

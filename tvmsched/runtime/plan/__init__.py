@@ -104,6 +104,8 @@ class Kernel:
     block: Sequence[Size] = (1, 1, 1)
     grid: Sequence[Size] = (1, 1)
     """The launch has this many blocks along y and z."""
+    shared_bytes: int = 0
+    """The launch gives each block this much shared memory, beyond what the source declares."""
 
 
 class Work(NamedTuple):
@@ -113,6 +115,9 @@ class Work(NamedTuple):
     """These are the multiplies and adds of convolutions and matmuls."""
     others: Size = 0
     moved: Size = 0
+    in_float16: Size = 0
+    in_int8: Size = 0
+    """These parts of `contractions` have narrow factors, which tensor cores take as they are."""
 
 
 @dataclass(frozen=True)
