@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,6 +42,21 @@ def _matmul(m: int, k: int, n: int) -> Case:
     return _beside_peers(_MATMUL, (m, k), (k, n), eager=CUBLAS)
 
 
+def _in_float16(case: Case) -> Case:
+    """The result, and attention's weights, are rounded to 11 bits."""
+    return replace(case, dtype="float16", tolerance=2.0**-10)
+
+
+def _with_precision(case: Case, precision: str, bits: int) -> Case:
+    """Each factor is rounded to this many bits, and a deep network adds up a few such errors."""
+    options = {**case.options, "precision": precision}
+    return replace(case, options=options, tolerance=2.0 ** (3 - bits))
+
+
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
 def _conv(image: Shape, channels: int, window: int, **more: Any) -> Case:
     return _beside_peers(
         partial(nn.Conv2d, image[1], channels, window, 1, window // 2, **more), image
@@ -66,6 +82,8 @@ def table(is_small: bool) -> dict[str, Case]:
     trips = [Integers((), x, x + 1) for x in size((1, 37, 300), (1, 5))]
     recurrent = (16, width), (size(300, 5), 16, width)
     sides = size([(1, 5), (77, 300), (2048, 3072)], [(1, 5), (19, 40)])
+    queries, keys = (size((4, n, 1024, 64), (1, n // 4, 20, 16)) for n in (16, 4))
+    attention, large = _operator(_attention, queries, keys, keys), _matmul(*[size(4096, 16)] * 3)
 
     return {
         "resnet50": _beside_peers(resnet, image),
@@ -99,7 +117,14 @@ def table(is_small: bool) -> dict[str, Case]:
         "dlpack": Case(checks.dlpack, partial(nn.Linear, width, width), [[(64, width)]], peers=()),
         "matmul-1024": _matmul(*[size(1024, 16)] * 3),
         "matmul-2048": _matmul(*[size(2048, 16)] * 3),
-        "matmul-4096": _matmul(*[size(4096, 16)] * 3),
+        "matmul-4096": large,
+        "matmul-float16": _in_float16(large),
+        "matmul-tf32": _with_precision(large, "tf32", 11),
+        "matmul-bfloat16": _with_precision(large, "bfloat16", 8),
+        "matmul-vector": _matmul(1, *[size(8192, 64)] * 2),
+        "attention": attention,
+        "attention-float16": _in_float16(attention),
+        "resnet50-float16": _with_precision(_beside_peers(resnet, images), "float16", 11),
         "matmul-ragged": _matmul(*size((1021, 769, 3001), (19, 23, 9))),
         "matmul-dynamic": Case(
             checks.on_the_gpu,

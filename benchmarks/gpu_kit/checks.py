@@ -43,7 +43,7 @@ def _resident(trial: Trial, model: ts.Model, compiled: Callable[..., object] | N
     # The inputs are new, so that what an earlier call left in memory is not the answer.
     expected = trial.expected(inputs := trial.inputs("resident"))
     given = [ts.array(x, GPU) for x in inputs]
-    poison = [np.full(x.shape, np.nan, np.float32) for x in expected]
+    poison = [np.full(x.shape, np.nan, trial.case.dtype) for x in expected]
     out = {name: ts.array(x, GPU) for name, x in zip(model.output_names, poison, strict=True)}
     trial.compare("with its data on the GPU", model.run(given, out=out), expected)
 

@@ -53,7 +53,7 @@ def facts() -> Iterator[tuple[str, str | int]]:
     except ts.DeviceError as error:
         yield "card", f"absent: {error}"
         return
-    yield "card", f"{card.name}, {card.arch}, {card.units} multiprocessors"
+    yield "card", f"{card.name}, {card.arch}, {card.description.units} multiprocessors"
     yield "card's MiB", card.memory >> 20
     release = _last_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     major, minor = divmod(card.driver_version // 10, 100)

@@ -53,8 +53,9 @@ def _shapes(call: seeds.Call) -> list[seeds.Shape]:
     return [x.shape if isinstance(x, seeds.Integers) else x for x in call]
 
 
-def _exported(network: Any, calls: Sequence[seeds.Call]) -> Source:
-    example = tuple(map(torch.from_numpy, seeds.inputs("example", calls[-1])))
+def _exported(network: Any, case: Case) -> Source:
+    calls = case.calls
+    example = tuple(map(torch.from_numpy, seeds.inputs("example", calls[-1], case.dtype)))
     if hasattr(network, "to_onnx"):
         return driver.read(network.to_onnx(*example))
     dynamic = torch.export.ShapesCollection()
@@ -85,12 +86,12 @@ def _instruction_sets(constraints: Constraints) -> list[hardware.InstructionSet]
     return [usual, hardware.INSTRUCTION_SETS["avx512"]] if is_timed else [usual]
 
 
-def _plans(source: Source, case: Case, multiprocessors: int) -> list[Plan]:
+def _plans(source: Source, case: Case, card: hardware.Gpu) -> list[Plan]:
     """Return every plan that a case will ask for, since the other machine can compile none."""
     constraints, plans = Constraints(source.request, source.nodes), list[Plan]()
     machine = constraints.machine
-    labels = dict.fromkeys(machine.targets, hardware.Gpu("cuda"))
-    machine.targets = dict.fromkeys(labels, hardware.Gpu("cuda", units=multiprocessors))
+    labels = dict.fromkeys(machine.targets, hardware.Gpu.absent("cuda"))
+    machine.targets = dict.fromkeys(labels, card)
     for isa in _instruction_sets(constraints):
         # This machine's caches say nothing of the other's, so the typical sizes are used.
         with mock.patch.object(hardware, "host_cpu", return_value=hardware.Cpu(isa)):
@@ -107,19 +108,19 @@ def _plans(source: Source, case: Case, multiprocessors: int) -> list[Plan]:
             plans += own
     if any(plan.continuation for plan in plans):
         raise SystemExit("a case's shapes depend on computed values, so its plans can't be listed")
-    # The number of multiprocessors only chooses tile sizes. Without it, a plan suits any card.
+    # With an absent GPU's label a plan is tried on any card, and a lesser one refuses its kernels.
     return [replace(plan, targets=labels) for plan in plans]
 
 
-def _write_models(folder: Path, table: Mapping[str, Case], multiprocessors: int) -> None:
+def _write_models(folder: Path, table: Mapping[str, Case], card: hardware.Gpu) -> None:
     folder.mkdir()
     sources: dict[object, Source] = {}
     for name, case in table.items():
         began, seeded = time.monotonic(), seeds.fill(network := case.network())
-        if (key := (case.network, repr(case.calls))) not in sources:
-            sources[key] = _exported(network, case.calls)
+        if (key := (case.network, repr(case.calls), case.dtype)) not in sources:
+            sources[key] = _exported(network, case)
         source = _requested(sources[key], case.options)
-        plans = _plans(source, case, multiprocessors)
+        plans = _plans(source, case, card)
         weights.save_without(folder / f"{name}.tvms", source, plans, seeded)
         print(f"{name}: {len(plans)} plans in {time.monotonic() - began:.1f} s", flush=True)
 
@@ -152,14 +153,14 @@ def _write_runtime(folder: Path) -> None:
         (about / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
 
 
-def make(kit: Path, names: Sequence[str], is_small: bool, multiprocessors: int) -> None:
+def make(kit: Path, names: Sequence[str], is_small: bool, card: hardware.Gpu) -> None:
     table = cases.table(is_small)
     # Preset 1 saves about 1 MB for several more seconds, which the small kit's test can't spare.
     filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 0 if is_small else 1}]
     with tempfile.TemporaryDirectory() as temporary:
         payload = Path(temporary)
         _write_runtime(payload)
-        _write_models(payload / "models", {name: table[name] for name in names}, multiprocessors)
+        _write_models(payload / "models", {name: table[name] for name in names}, card)
         kit.mkdir(parents=True)
         with (
             lzma.open(kit / PAYLOAD, "wb", filters=filters) as stream,
@@ -168,7 +169,7 @@ def make(kit: Path, names: Sequence[str], is_small: bool, multiprocessors: int) 
             archive.add(payload, ".")
     _copy_package("benchmarks.gpu_kit", kit)
     shutil.copy(_folder_of("benchmarks") / "__init__.py", kit / "benchmarks")
-    manifest = {"cases": names, "small": is_small, "multiprocessors": multiprocessors}
+    manifest = {"cases": names, "small": is_small, "multiprocessors": card.units}
     (kit / MANIFEST).write_text(json.dumps(manifest))
     (kit / "check").write_text(_SCRIPT)
     (kit / "check").chmod(0o755)
@@ -182,6 +183,10 @@ def main() -> None:
     parser.add_argument(
         "--multiprocessors", type=int, default=132, help="the card's (default: 132, an H100's)"
     )
+    parser.add_argument("--capability", type=int, default=90, help="as 86 for sm_86 (default: 90)")
+    parser.add_argument(
+        "--shared-kib", type=int, default=227, help="a block's most shared memory (default: 227)"
+    )
     options = parser.parse_intermixed_args()
     known = list(cases.table(options.small))
     if unknown := [name for name in options.cases if name not in known]:
@@ -194,7 +199,8 @@ def main() -> None:
         parser.error("nvcc is not on the PATH")
     gc.freeze()  # or every collection would walk all of PyTorch
     began, names = time.monotonic(), [x for x in known if x in (options.cases or known)]
-    make(options.folder, names, options.small, options.multiprocessors)
+    card = hardware.Gpu("cuda", units=options.multiprocessors, capability=options.capability)
+    make(options.folder, names, options.small, replace(card, shared_bytes=options.shared_kib << 10))
     size = sum(x.stat().st_size for x in options.folder.rglob("*"))
     print(f"wrote {options.folder}: {size / 1e6:.1f} MB in {time.monotonic() - began:.0f} s")
     if size >= _MOST_BYTES:

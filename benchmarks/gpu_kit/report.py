@@ -13,9 +13,10 @@ from benchmarks.gpu_kit.records import OURS, PASSED, TOLERANCE, Record
 from benchmarks.gpu_kit.trial import Case
 
 _LEGEND = f"""\
-An error is a share of the largest output, against PyTorch in float64, and may be {TOLERANCE:g}.
-A time is the median of single calls, in ms, each waiting for its work. Contenders take turns, in
-float32 with TF32 off. Data stays on the GPU, except for a session's tokens and in cpu-scaling."""
+An error is a share of the largest output, against PyTorch in float64, and may be {TOLERANCE:g},
+or more in the cases that are named for a narrower type.
+A time is the median of single calls, in ms, each waiting for its work. Contenders take turns, with
+the peers' TF32 off. Data stays on the GPU, except for a session's tokens and in cpu-scaling."""
 _MOST_NODE_CHARACTERS = 90
 
 
@@ -49,7 +50,7 @@ def _doubts(record: Record) -> Iterator[str]:
         yield f"{peer} is missing: {why}"
     for peer, error in record.peer_errors.items():
         if error > TOLERANCE:
-            yield f"the answer of {peer} is outside the tolerance: {_error(error)}"
+            yield f"the answer of {peer} is outside float32's tolerance: {_error(error)}"
 
 
 def _details(record: Record) -> Iterator[str]:

@@ -45,12 +45,12 @@ def uniform(seed: str, shape: Shape, reach: float, centre: float = 0) -> np.ndar
     return values.reshape(shape)
 
 
-def inputs(seed: str, call: Call) -> list[np.ndarray]:
+def inputs(seed: str, call: Call, dtype: str = "float32") -> list[np.ndarray]:
     """Return the arrays for a call. The floats have a variance of 1."""
 
     def one(seed: str, spec: Shape | Integers) -> np.ndarray:
         if not isinstance(spec, Integers):
-            return uniform(seed, spec, math.sqrt(3))
+            return uniform(seed, spec, math.sqrt(3)).astype(dtype, copy=False)
         values = _words(seed, spec.shape).astype(np.int64) % (spec.high - spec.low) + spec.low
         return values.reshape(spec.shape)
 

@@ -47,15 +47,19 @@ class Case:
     """The first is what the report calls the network as PyTorch runs it, without a compiler."""
     seconds: float = 60
     """The case is stopped after this long."""
+    dtype: str = "float32"
+    """Floating inputs and the results have this type. Weights are always float32."""
+    tolerance: float = records.TOLERANCE
+    """A case whose factors are rounded needs a larger one, by the bits that they keep."""
 
 
 class CannotRunError(Exception):
     """This machine lacks something that the case needs."""
 
 
-def error_of(result: np.ndarray, due: np.ndarray) -> float:
-    """Return a float32 result's largest error as a share of the largest value that is due."""
-    if result.shape != due.shape or result.dtype != np.float32:
+def error_of(result: np.ndarray, due: np.ndarray, dtype: str = "float32") -> float:
+    """Return a result's largest error as a share of the largest value that is due."""
+    if result.shape != due.shape or result.dtype != dtype:
         return math.inf
     with np.errstate(all="ignore"):
         error = np.abs(result - due).max() / np.abs(due).max()
@@ -109,7 +113,7 @@ class Trial:
         return api.prepare(*self._saved, None, threads)
 
     def inputs(self, seed: str, call: int = -1) -> list[np.ndarray]:
-        return seeds.inputs(seed, self.case.calls[call])
+        return seeds.inputs(seed, self.case.calls[call], self.case.dtype)
 
     def tensors(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
         return [torch.from_numpy(x).to(self.torch_device) for x in arrays]
@@ -126,12 +130,12 @@ class Trial:
         self._publish()
 
     def compare(self, what: str, results: Any, expected: Sequence[np.ndarray]) -> None:
-        error = _worst(results, expected)
-        self.require(what, error <= records.TOLERANCE, error)
+        error = _worst(results, expected, self.case.dtype)
+        self.require(what, error <= self.case.tolerance, error)
 
     def compare_peer(self, peer: str, results: Any, expected: Sequence[np.ndarray]) -> None:
         """Record a peer's error, which would show if it were fast by computing in TF32."""
-        self.record.peer_errors[peer] = _worst(results, expected)
+        self.record.peer_errors[peer] = _worst(results, expected, self.case.dtype)
 
     def require_on(self, model: ts.Model, *devices: str) -> None:
         """Check that the kernels of the model's latest call ran on just these devices."""
@@ -190,8 +194,8 @@ class Trial:
         self._publish()
 
 
-def _worst(results: Any, expected: Sequence[np.ndarray]) -> float:
-    return max(error_of(*pair) for pair in zip(as_numpy(results), expected, strict=True))
+def _worst(results: Any, expected: Sequence[np.ndarray], dtype: str) -> float:
+    return max(error_of(*pair, dtype) for pair in zip(as_numpy(results), expected, strict=True))
 
 
 def _turn(call: Callable[[], object]) -> list[float]:
