@@ -11,7 +11,7 @@ _SEEDS = 4
 # CI has no GPU and no ../shared. The others say that a test doesn't apply to this hardware.
 _EXPECTED_SKIPS = re.compile(
     r"cuda:\d+ is absent|needs \.\./shared|there is a GPU|this CPU has one instruction set"
-    r"|this OpenCL device has (no )?float16|opencl:0 is not PoCL|binds GPU threads"
+    r"|this OpenCL device has float16|opencl:0 is not PoCL|binds GPU threads"
 )
 
 

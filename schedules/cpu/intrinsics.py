@@ -90,7 +90,7 @@ def _call(op: ir.Op, args: list[Expr], dtype: str) -> Expr:
     if op.name in _FROM_LIBM:
         suffix = "f" if dtype == "float32" else ""
         return tirx.call_pure_extern(dtype, _FROM_LIBM[op.name] + suffix, *args)
-    if op.name == "tirx.pow" and (power := math.small_power(*args, fenced)) is not None:
+    if op.name == "tirx.pow" and (power := math.small_power(args[0], args[1], fenced)) is not None:
         return power
     return ir.Call(op, args, ret_ty=dtype)
 

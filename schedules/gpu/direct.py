@@ -30,9 +30,8 @@ def schedule(found: Contraction, gpu: Gpu) -> Phase:
     kernel, nest, dtype = Kernel(gpu), found.nest, found.arithmetic.total
     rows, columns = found.a.axes, found.b.axes
     tall = knobs.choose("tall", 4, (1, 2, 4, 8))
-    wide = knobs.choose(
-        "wide", min(floor_power(2 * typical_volume(columns) - 1), 16), (4, 8, 16, 32)
-    )
+    usual = min(floor_power(2 * typical_volume(columns) - 1), _LANES)
+    wide = knobs.choose("wide", usual, (4, 8, 16, 32))
     lanes = min(wide, _LANES)
     column = Axis.new("j", ceil_div(volume(columns), wide))
     grid = [*found.batch, column, row := Axis.new("i", ceil_div(volume(rows), tall))]
@@ -52,10 +51,8 @@ def schedule(found: Contraction, gpu: Gpu) -> Phase:
                 a = kernel.keep(kernel.at(found.a.value, at | position).astype(dtype))
                 with kernel.unrolled("part", wide // lanes) as part, kernel.vector(lanes) as lane:
                     j = part * lanes + lane
-                    total = tirx.Add(
-                        tirx.Mul(a, expr.load(right, j)), expr.load(sums, i * wide + j)
-                    )
-                    kernel.store(sums, i * wide + j, total)
+                    term, slot = tirx.Mul(a, expr.load(right, j)), i * wide + j
+                    kernel.store(sums, slot, tirx.Add(term, expr.load(sums, slot)))
         with kernel.loop("i", tall) as i, kernel.only_if([top + i < volume(rows)]):
             where |= kernel.positions(rows, top + i)
             with kernel.loop("j", wide) as j, kernel.only_if([left + j < volume(columns)]):

@@ -52,7 +52,7 @@ def rounded(node: Expr, kind: str) -> Expr | None:
     """
     dtype = expr.dtype_of(node)
     if expr.is_call(node, "tirx.pow") and dtype != "float16":
-        return math.small_power(*node.args, lambda x: rounded(x, kind))
+        return math.small_power(node.args[0], node.args[1], lambda x: rounded(x, kind))
     if type(node) is not tirx.Mul or dtype == "float16":
         return None
     if kind == "cuda":

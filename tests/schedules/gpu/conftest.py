@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import tvmsched as ts
@@ -42,17 +41,16 @@ class Card:
     def uses_tensor_cores(self, model):
         return any("mma.sync" in x for x in self.sources(model))
 
-    def needs(self, dtype):
-        if np.dtype(dtype).name in self.description.lacks:
-            pytest.skip("this OpenCL device has no float16")
+
+def pytest_generate_tests(metafunc):
+    """A test runs on the first CUDA card and on OpenCL, unless its `cards` marker names others."""
+    marker = metafunc.definition.get_closest_marker("cards")
+    names = marker.args if marker else ("cuda", "opencl")
+    cards = [pytest.param(x, marks=pytest.mark.requires_device(_CARDS[x][0])) for x in names]
+    metafunc.parametrize("card", cards, indirect=True)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=pytest.mark.requires_device(kind))
-        for name, (kind, _) in _CARDS.items()
-    ]
-)
+@pytest.fixture
 def card(request, monkeypatch):
     """Schedule for each kind of GPU in turn. OpenCL gets a GPU's schedules even on a CPU."""
     kind, changes = _CARDS[request.param]

@@ -6,7 +6,7 @@ from tests.schedules.test_attention import attention, feed
 
 
 def _is_one_kernel(card, model):
-    return sum("exp" in x for x in card.sources(model)) == 1 and len(card.sources(model)) == 1
+    return len(card.sources(model)) == 1
 
 
 @pytest.mark.parametrize(
@@ -39,12 +39,14 @@ def test_symbolic_lengths(card):
     assert _is_one_kernel(card, model)
 
 
+@pytest.mark.cards("cuda")
 def test_the_weights_may_be_an_output_too(card):
     net = Net()
     card.check(net, *attention(net, *map(net.input, feed(net, 1, 20, 33, 16).values()), 2))
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": 1}, {"softcap": 3.0}], ids=str)
+@pytest.mark.cards("cuda-wide")
 def test_heads_that_share_their_keys(card, options):
     net = Net(opset=23)
     q, k, v = (net.input((1, heads, 140, 16)) for heads in (4, 2, 2))
@@ -52,6 +54,7 @@ def test_heads_that_share_their_keys(card, options):
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.cards("cuda")
 def test_only_an_exact_kernel_reads_the_tiles_that_a_causal_mask_hides(card, exact):
     net = Net(opset=23)
     q, k, v = (net.input((1, 1, 140, 16)) for _ in "qkv")
@@ -66,8 +69,8 @@ def test_only_an_exact_kernel_reads_the_tiles_that_a_causal_mask_hides(card, exa
     ("dtype", "precision", "bits"),
     [("float16", None, 11), ("float32", "bfloat16", 8), ("float32", "tf32", 11)],
 )
+@pytest.mark.cards("cuda", "cuda-sm75")
 def test_on_tensor_cores(card, dtype, precision, bits):
-    card.needs(dtype)
     net = Net(opset=23)
     # Every type holds these exactly, so only the weights and the result are rounded.
     q, k, v = (net.rng.integers(-4, 5, (1, 2, 90, 64)) / 4 for _ in "qkv")

@@ -18,6 +18,7 @@ def _rounded(x, precision):
     ("m", "n", "k", "turned"),
     [(256, 128, 72, (0, 0)), (131, 77, 53, (0, 1)), (36, 40, 1000, (1, 0)), (9, 260, 24, (1, 1))],
 )
+@pytest.mark.cards("cuda", "cuda-wide", "cuda-sm75", "opencl")
 def test_matmuls(card, m, n, k, turned):
     net = Net()
     a, b = net.input((k, m) if turned[0] else (m, k)), net.input((n, k) if turned[1] else (k, n))
@@ -26,6 +27,7 @@ def test_matmuls(card, m, n, k, turned):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.cards("cuda-wide")
 def test_random_layers(card, seed):
     net = RandomNet(seed)
     shape = (net.pick((1, 2)), *net.sizes(1), *net.sizes(net.pick((1, 2, 2, 3)), 11))
@@ -34,6 +36,7 @@ def test_random_layers(card, seed):
     card.check(net, net.matmul(x, shape)[0])
 
 
+@pytest.mark.cards("cuda", "cuda-wide", "opencl")
 def test_a_residual_block(card):
     net = Net()
     x = net.Relu(net.Conv(net.input((1, 3, 23, 23)), net.weight(32, 3, 7, 7), strides=[2, 2]))
@@ -43,6 +46,7 @@ def test_a_residual_block(card):
 
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("number", range(len(tiling._BY_THREADS) + len(tiling._BY_WARPS)))
+@pytest.mark.cards("cuda")
 def test_every_tile_that_the_tuner_may_choose(card, number, monkeypatch):
     shape, choose = (*tiling._BY_THREADS, *tiling._BY_WARPS)[number], knobs.choose
     on_cores, forced = number >= len(tiling._BY_THREADS), tuple(vars(shape).values())
@@ -60,6 +64,7 @@ def test_every_tile_that_the_tuner_may_choose(card, number, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
 @pytest.mark.parametrize(("m", "n", "k", "is_weight"), [(128, 64, 96, 1), (45, 37, 203, 0)])
+@pytest.mark.cards("cuda", "cuda-sm75")
 def test_precision_rounds_the_factors_and_nothing_else(card, precision, m, n, k, is_weight):
     net = Net()
     a, b = net.random(m, k), net.random(k, n)
@@ -73,20 +78,21 @@ def test_precision_rounds_the_factors_and_nothing_else(card, precision, m, n, k,
 
 @pytest.mark.parametrize("turned", [(0, 0), (0, 1), (1, 0)])
 @pytest.mark.parametrize(("m", "n", "k"), [(96, 80, 264), (33, 21, 45)])
+@pytest.mark.cards("cuda", "cuda-sm75")
 def test_float16_is_summed_in_float32(card, m, n, k, turned):
-    card.needs(np.float16)
     net = Net()
     a, b = (net.rng.integers(0, 9, x).astype(np.float16) for x in ((m, k), (k, n)))
     inputs = (net.input(x.T.copy() if t else x) for x, t in zip((a, b), turned, strict=True))
     model = card.compile(net.model(net.Gemm(*inputs, transA=turned[0], transB=turned[1])))
     (result,) = model(**net.feed)
     np.testing.assert_array_equal(result, (a.astype(float) @ b).astype(np.float16))
-    assert card.uses_tensor_cores(model) == (card.device.kind == "cuda")
+    assert card.uses_tensor_cores(model)
 
 
 @pytest.mark.parametrize(
     ("first", "second", "k"), [("uint8", "int8", 192), ("int8", "int8", 75), ("uint8", "uint8", 64)]
 )
+@pytest.mark.cards("cuda", "cuda-sm75", "opencl")
 def test_int8(card, first, second, k):
     net = Net()
     a, b = (net.rng.integers(0, 256, x).astype(t) for x, t in (((70, k), first), ((k, 50), second)))
@@ -102,6 +108,7 @@ def test_int8_with_zero_points(card):
     card.check(net, y)
 
 
+@pytest.mark.cards("cuda", "cuda-wide", "cuda-sm75")
 def test_a_convolution_on_tensor_cores(card):
     net = Net()
     x = net.input(np.float32(net.rng.integers(-3, 4, (2, 3, 13, 13))))
@@ -112,6 +119,7 @@ def test_a_convolution_on_tensor_cores(card):
     assert card.uses_tensor_cores(model) == (card.device.kind == "cuda")
 
 
+@pytest.mark.cards("cuda", "cuda-wide", "opencl")
 def test_symbolic_rows_take_one_plan(card, compiles):
     net = Net()
     x = net.input(np.float32(0), "x", ["batch", "length", 520])
@@ -121,6 +129,7 @@ def test_symbolic_rows_take_one_plan(card, compiles):
     assert len(compiles) <= 2  # an empty input has a plan of its own
 
 
+@pytest.mark.cards("cuda", "cuda-wide")
 def test_every_size_symbolic(card):
     net = Net()
     y = net.MatMul(*(net.input(np.float32(0), *x) for x in (("a", "bmk"), ("b", "bkn"))))
@@ -129,6 +138,7 @@ def test_every_size_symbolic(card):
     card.check_sizes(net, y, feeds)
 
 
+@pytest.mark.cards("cuda-wide")
 def test_an_image_of_symbolic_size(card):
     net = Net()
     x = net.input(np.float32(0), "x", ["n", 3, "h", "w"])
@@ -146,6 +156,7 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(card):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int32", "int64"])
+@pytest.mark.cards("cuda")
 def test_other_types(card, dtype):
     net = Net()
     card.check(net, net.MatMul(*(net.input((net.random(70, 70) * 9).astype(dtype)) for _ in "ab")))

@@ -44,6 +44,7 @@ def test_a_vector_times_a_matrix(card, m, n, k, turned):
 
 
 @pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1)])
+@pytest.mark.cards("cuda")
 def test_depthwise_convolutions_and_pools(card, side, stride):
     net = Net()
     x = net.Conv(net.input((1, 4, 27, 27)), net.weight(32, 4, 1, 1))
@@ -54,8 +55,8 @@ def test_depthwise_convolutions_and_pools(card, side, stride):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "int64"])
+@pytest.mark.cards("cuda")
 def test_vectors_need_whole_aligned_runs(card, dtype):
-    card.needs(dtype)
     net = Net()
     x = net.input((net.random(66, 132) * 9).astype(dtype))
     parts = [net.Slice(x, [i], [i + 128], [1]) for i in (0, 1, 2, 4)]
@@ -63,6 +64,7 @@ def test_vectors_need_whole_aligned_runs(card, dtype):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.cards("cuda-wide")
 def test_random_graphs(card, seed):
     net = RandomNet(seed)
     card.check(net, *net.grow(5))
