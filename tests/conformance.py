@@ -1,7 +1,6 @@
 """Runs ONNX's node cases. `python -m tests.conformance` writes the results into the manual."""
 
 import functools
-import itertools
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -13,30 +12,57 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.numpy_helper import from_array, to_array
 
 import tvmsched as ts
-from tvmsched.frontends.onnx import support
+from tvmsched.frontends.onnx import allowed, support
+from tvmsched.runtime.plan.dtypes import NARROW
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-operators.md"
-SUPPORTED = sorted({*support.ATTRIBUTES, *support.BY_DEFINITION}, key=str.lower)
-_PLAIN = set(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))
+_ALLOWED = {*allowed.ATTRIBUTES, *allowed.BY_DEFINITION}
+MICROSOFT = sorted(x.removeprefix("com.microsoft.") for x in _ALLOWED if "microsoft" in x)
+SUPPORTED = sorted((x for x in _ALLOWED if "microsoft" not in x), key=str.lower)
+_PLAIN = {*range(1, 14)} - {onnx.TensorProto.STRING}
 
 
 def _arrays(values):
-    return [to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
+    return [
+        to_array(x) if isinstance(x, onnx.TensorProto) else _arrays(x) if isinstance(x, list) else x
+        for x in values
+    ]
+
+
+def _types(case):
+    return [x.type for x in (*case.model.graph.input, *case.model.graph.output)]
+
+
+def is_plain(case):
+    return all(x.tensor_type.elem_type in _PLAIN for x in _types(case))
 
 
 @functools.cache
 def cases():
-    """By operator, those that aren't expanded and have only tensors of the supported types."""
+    """By operator, those that aren't expanded and have no strings."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every = sorted(collect_testcases(), key=lambda case: case.name)
     found = defaultdict(list)
     for case in every:
-        graph, values = case.model.graph, _arrays(itertools.chain(*case.data_sets[0]))
-        is_plain = all(x.type.HasField("tensor_type") for x in (*graph.input, *graph.output))
-        if is_plain and "_expanded" not in case.name and {x.dtype for x in values} <= _PLAIN:
-            found[graph.node[-1].op_type].append(case)
+        has_strings = any(x.tensor_type.elem_type == onnx.TensorProto.STRING for x in _types(case))
+        if "_expanded" not in case.name and not has_strings:
+            found[support.operator_of(case.model.graph.node[-1])].append(case)
     return found
+
+
+def _compare(result, due, case):
+    if due is None or isinstance(due, list):
+        assert type(result) is type(due), case.name
+        for pair in zip(result or (), due or (), strict=True):
+            _compare(*pair, case)
+        return
+    assert (result.dtype, result.shape) == (due.dtype, due.shape), case.name
+    if case.model.graph.node[-1].op_type not in allowed.RANDOM:
+        # ONNX's own runner allows bfloat16 two steps of its last bit.
+        rtol = max(case.rtol, 2**-6) if due.dtype.name == "bfloat16" else case.rtol
+        wide = [x.astype(float) if x.dtype.name in NARROW else x for x in (result, due)]
+        np.testing.assert_allclose(*wide, rtol=rtol, atol=case.atol, err_msg=case.name)
 
 
 def passes(case, *, constant_parameters=False):
@@ -51,11 +77,7 @@ def passes(case, *, constant_parameters=False):
     except ts.Error:
         return False
     for result, due in zip(results, expected, strict=True):
-        if model.graph.node[-1].op_type in support.RANDOM:
-            assert (result.dtype, result.shape) == (due.dtype, due.shape)
-        else:
-            tolerance = {"rtol": case.rtol, "atol": case.atol, "err_msg": case.name}
-            np.testing.assert_allclose(result, due, **tolerance, strict=True)
+        _compare(result, due, case)
     return True
 
 
@@ -73,19 +95,34 @@ def main():
     others = sorted(cases().keys() - {*SUPPORTED}, key=str.lower)
     with ProcessPoolExecutor() as pool:
         results = dict(zip(SUPPORTED + others, pool.map(refused, SUPPORTED + others), strict=True))
-    total = sum(map(len, cases().values()))
-    random = sum(len(cases()[name]) for name in support.RANDOM)
-    passed = total - sum(map(len, results.values())) - random
+    every = [(name, case) for name, own in cases().items() for case in own]
+    failing = {f"test_{name}" for names in results.values() for name in names}
+    total, passed = (
+        [
+            sum(
+                is_plain(x) == side and (not passing or x.name not in failing)
+                for name, x in every
+                if not (passing and name in allowed.RANDOM)
+            )
+            for side in (True, False)
+        ]
+        for passing in (False, True)
+    )
+    random = sum(len(cases()[name]) for name in allowed.RANDOM)
     lines = [
         "# ONNX operators\n",
         "`python -m tests.conformance` writes this page, and the tests fail if a row changes. It",
         f"runs the node cases of onnx {onnx.__version__}, each with its own tolerance, but for the",
-        "`_expanded` ones and those with other types than tensors of bool, integers and float16,",
-        "32 and 64.\n",
-        f"Of {total:,} cases, **{passed:,} pass**, {random} are random, and the rest are refused.",
-        "None is wrong.\n",
+        "`_expanded` ones and those with strings.\n",
+        f"Of {total[0]:,} cases on tensors of bool, integers and float16, 32 and 64,",
+        f"**{passed[0]:,} pass** and {random} are random. Of {total[1]} on sequences, optionals,",
+        f"bfloat16 and types of 8 bits or fewer, **{passed[1]} pass**. The rest are refused, and none",
+        "is wrong.\n",
         "| Operator | Passing | Refused |\n|---|---|---|",
         *(row(name, results[name]) for name in SUPPORTED),
+        "\n## ONNX Runtime's own\n",
+        "These of `com.microsoft` are tested against ONNX Runtime:\n",
+        ", ".join(f"`{name}`" for name in MICROSOFT) + ".",
         "\n## Not supported\n",
         ", ".join(f"`{name}`" for name in others) + ", and any other that is not in the table.",
     ]

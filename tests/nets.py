@@ -38,8 +38,8 @@ class Net:
         return name
 
     def _name(self, operand):
-        if isinstance(operand, str):
-            return operand
+        if isinstance(operand, str | None):
+            return operand or ""
         array = np.float32(operand) if type(operand) is float else operand
         name = f"c{len(self.initializers)}"
         self.initializers.append(numpy_helper.from_array(np.asarray(array), name))
@@ -61,7 +61,9 @@ class Net:
     def model(self, *outputs):
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", self.inputs, results, self.initializers)
-        opsets = [helper.make_opsetid("", self.opset)]
+        versions = {"": self.opset, "com.microsoft": 1, "ai.onnx.ml": 3}
+        used = {"", *(node.domain for node in self.nodes)}
+        opsets = [helper.make_opsetid(x, versions.get(x, 1)) for x in sorted(used)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def subgraph(self, build, *inputs, outputs=()):

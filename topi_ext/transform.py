@@ -15,6 +15,9 @@ from tvm.tirx import Expr
 from topi_ext import sizes
 from topi_ext.sizes import Extent
 
+# A longer sum is a loop, and is not written out.
+_MOST_TERMS = 16
+
 size = sizes.to_tir
 Margins = Sequence[tuple[Extent, Extent]]
 
@@ -95,6 +98,18 @@ def reshape(x: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
     return compute(shape, element, "reshape")
 
 
+def unpacked(x: te.Tensor, bits: int, shape: Sequence[Extent]) -> te.Tensor:
+    """Return a byte for each field of `bits` in a vector of bytes, whose low bits come first."""
+    each = 8 // bits
+
+    def element(*at: Expr) -> Expr:
+        flat = flat_index(at, shape)
+        shifted = x(flat // each).astype("int32") >> (flat % each * bits).astype("int32")
+        return (shifted & tirx.const((1 << bits) - 1, "int32")).astype("uint8")
+
+    return compute(shape, element, "unpacked")
+
+
 def strided(x: te.Tensor, spans: Sequence[Span]) -> te.Tensor:
     """Return the elements of `x` at `spans`, which has a span for every axis."""
 
@@ -172,8 +187,11 @@ def interpolate(x: te.Tensor, sources: te.Tensor, weights: te.Tensor, axis: int)
     shape[axis], taps = shape_of(sources)
 
     def element(*at: Expr) -> Expr:
-        i = at[axis]
-        terms = (weights(i, j) * x(*at[:axis], sources(i, j), *at[axis + 1 :]) for j in range(taps))
-        return functools.reduce(tirx.Add, terms)
+        def term(j: Expr) -> Expr:
+            return weights(at[axis], j) * x(*at[:axis], sources(at[axis], j), *at[axis + 1 :])
+
+        if sizes.is_fixed(taps) and taps <= _MOST_TERMS:
+            return functools.reduce(tirx.Add, map(term, range(taps)))
+        return te.sum(term((k := reduce_axis(taps)).var), axis=k)
 
     return compute(shape, element, "interpolate")

@@ -136,6 +136,7 @@ def prepare(
         speeds,
         threads,
         driver.declared,
+        lambda changed: prepare(changed, (), None, threads),
     )
 
 

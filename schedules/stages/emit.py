@@ -82,16 +82,20 @@ class _Writer:
         return expr.simplify(value, self.loops.analyzer)
 
     def _allocate(self, placed: Placed, scope: str) -> None:
-        size = self._formulas.tidy(product(placed.sizes))
-        if self._threads and expr.constant(size) is None:
-            problem = f"on a GPU the part computed must have a constant size, not {size}"
-            raise placed.stage._error("compute_at", problem)
-        strides = [product(placed.sizes[i + 1 :]) for i in range(len(placed.sizes))]
         for tensor in as_tensors(placed.stage._origin):
+            starts, shape = placed.starts, placed.sizes
+            if isinstance(tensor.op, te.ExternOp):  # each of its outputs has a shape of its own
+                shape = [x.astype(expr.INDEX) for x in tensor.shape]
+                starts = [expr.index(0)] * len(shape)
+            size = self._formulas.tidy(product(shape))
+            if self._threads and expr.constant(size) is None:
+                problem = f"on a GPU the part computed must have a constant size, not {size}"
+                raise placed.stage._error("compute_at", problem)
             if tensors.key(tensor) not in self._parameters.buffers:
                 name, dtype = tensor.name, str(tensor.dtype.dtype)
                 buffer = self.loops.allocate(expr.buffer(name, tirx.max(size, 1), dtype, scope))
-                self._memory[tensors.key(tensor)] = _Memory(buffer, placed.starts, strides)
+                strides = [product(shape[i + 1 :]) for i in range(len(shape))]
+                self._memory[tensors.key(tensor)] = _Memory(buffer, starts, strides)
 
     def _root(self, root: Placed) -> None:
         self._allocate(root, "global")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tvmsched as ts
-from schedules.gpu import contraction
+from schedules.gpu import direct
 from tests.nets import Net, assert_close, devices_of, python, reference, small_cnn
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
@@ -63,7 +63,7 @@ def test_a_dtype_that_the_device_lacks():
 
 @opencl
 def test_a_kernel_that_cannot_be_scheduled(monkeypatch, cache_dir):
-    monkeypatch.setattr(contraction, "schedule", lambda *_: 1 / 0)
+    monkeypatch.setattr(direct, "schedule", lambda *_: 1 / 0)
     moved = _falls_back(*small_cnn(), "cannot build a kernel", devices="opencl")
     assert moved == {"stem", "relu", "body", "skip"}
 
@@ -84,7 +84,7 @@ y = net.Tanh(net.MatMul(net.Softmax(net.input((9, 9)), name="soft"), net.weight(
 moved = _falls_back(net, net.model(y), "cannot build a kernel", devices="opencl")
 assert moved == {"MatMul_1", "t"}, moved
 """
-    _in_pocl(script, POCL_EXTRA_BUILD_FLAGS="-Dstrip_ptr=0")
+    _in_pocl(script, POCL_EXTRA_BUILD_FLAGS="-Dcolumns=0")
 
 
 @opencl

@@ -27,7 +27,7 @@ from topi_ext import sizes
 from tvmsched.codegen import llvm, runner
 from tvmsched.compiler.planner import Cache, Function, Planner
 from tvmsched.errors import DeviceError, UnsupportedError, reason
-from tvmsched.graph.graph import Graph
+from tvmsched.graph.graph import Graph, dtype_of
 from tvmsched.graph.operators import Dataflow, Kind, Operator, Value, to_dataflow
 from tvmsched.graph.passes.batch_norm import fold_batch_norm
 from tvmsched.graph.passes.fusion import AtOnce, Kernel, fuse
@@ -275,6 +275,7 @@ class _Draft:
     def _results(self) -> list[Result]:
         graph, flow, planner, results = self._graph, self._flow, self._planner, []
         inputs = dict(zip(graph.input_names, flow.inputs, strict=True))
+        dtypes = dict(zip(graph.output_names, map(dtype_of, graph.outputs), strict=False))
         appended = {x.results[0]: x.extends for x in flow.operators if x.extends}
         for name, value in zip(
             itertools.chain(graph.output_names, itertools.repeat("")), flow.results, strict=False
@@ -285,7 +286,8 @@ class _Draft:
             device = planner.writers.get(value) or next(
                 iter(planner.readers[value] if extends else ()), HOST
             )
-            results.append(Result(name, value.dtype, value.shape, device, state, extends))
+            dtype = dtypes.get(name, value.dtype)  # a narrow type's Value has only its bits
+            results.append(Result(name, dtype, value.shape, device, state, extends))
         return results
 
     def _plan(self, codes: Mapping[str, Future[Any]]) -> Plan:

@@ -14,6 +14,7 @@ from tvm import ir, relax, te
 from topi_ext import sizes, transform
 from tvmsched.runtime.plan import Check, Origin
 from tvmsched.runtime.plan.continuation import Continuation
+from tvmsched.runtime.plan.dtypes import carrier
 
 Define = Callable[[Sequence[te.Tensor]], list[te.Tensor]]
 """This is a tensor expression, as a function from its inputs to its outputs."""
@@ -89,7 +90,7 @@ def dtype_of(value: relax.Expr) -> str:
 
 
 def placeholder(shape: Sequence[sizes.Extent], dtype: str) -> te.Tensor:
-    return te.placeholder([transform.size(extent) for extent in shape], dtype, "x")
+    return te.placeholder([transform.size(extent) for extent in shape], carrier(dtype), "x")
 
 
 def defer_te(
@@ -157,7 +158,15 @@ class GraphBuilder(relax.BlockBuilder):
         tidy = tensor_type(shape_of(value), dtype_of(value))
         if all(map(tvm_ffi.structural_equal, tidy.shape.values, value.ty.shape.values)):
             return value
-        binding = relax.VarBinding(relax.Var("alias", tidy), value)
+        return self._alias(value, tidy)
+
+    def retyped(self, value: relax.Expr, dtype: str) -> relax.Expr:
+        """Return a tensor of a narrow type as its bits, or such bits as that type, with no copy."""
+        is_same = dtype_of(value) == dtype
+        return value if is_same else self._alias(value, tensor_type(shape_of(value), dtype))
+
+    def _alias(self, value: relax.Expr, kind: relax.TensorType) -> relax.Var:
+        binding = relax.VarBinding(relax.Var("alias", kind), value)
         if self._is_converting:
             self.emit_normalized(binding)
         else:

@@ -16,9 +16,14 @@ from topi_ext import expr, sizes, tensors, transform
 from tvmsched.errors import UnsupportedError, reason
 from tvmsched.graph.graph import Control, Define, Graph, defer_te, dtype_of, placeholder, shape_of
 from tvmsched.runtime.plan import Origin
+from tvmsched.runtime.plan.dtypes import carrier
 
 # As operations on vectors: a function such as exp, and a step of a serial loop.
 _FUNCTION, _SERIAL = 10, 32
+# Computing constants may take this many steps, and more for each byte of the weights.
+_MOST_CONSTANT_STEPS, _STEPS_FOR_EACH_BYTE = 1 << 33, 256
+# A contraction's steps are about this many times faster than others.
+_FASTER = 16
 _PACKED = "relax.call_dps_packed"
 
 
@@ -121,7 +126,9 @@ class _Lowering:
         self._graph, self._values = graph, values
         self.operators: list[Operator] = []
         values |= {
-            x: Value(shape_of(x), dtype_of(x), x in graph.weights, weight=graph.weights.get(x))
+            x: Value(
+                shape_of(x), carrier(dtype_of(x)), x in graph.weights, None, graph.weights.get(x)
+            )
             for x in (*graph.inputs, *graph.weights)
         }
 
@@ -139,6 +146,7 @@ class _Lowering:
             self.bind(binding)
             if (update := updates.get(binding.var)) and update.appended:
                 self._append(graph.inputs[graph.input_names.index(update.input)], update.appended)
+        _check_constants(self.operators)
         inputs, results = (list(map(self.value, each)) for each in (graph.inputs, roots))
         return Dataflow(inputs, self.operators, results)
 
@@ -189,7 +197,8 @@ class _Lowering:
         bodies = [_Lowering(body, self._values).dataflow() for body in control.bodies]
         is_tuple = isinstance(binding.var.ty, ir.TupleType)
         types = binding.var.ty.fields if is_tuple else [binding.var.ty]
-        results = [Value(sizes.of_shape(x.shape.values), str(x.dtype.dtype), False) for x in types]
+        kinds = ((sizes.of_shape(x.shape.values), carrier(str(x.dtype.dtype))) for x in types)
+        results = [Value(shape, dtype, False) for shape, dtype in kinds]
         nested = Control(bodies, control.counter, control.flag, control.trips)
         operands = self.value(binding.value.args[1])
         self.operators.append(Operator(operands, results, list, Kind.OPAQUE, origins, 0, nested))
@@ -239,6 +248,23 @@ class _Lowering:
             kind, steps = _kind(output), _operations(output)
             self.operators.append(Operator(operands, [result], one, kind, origins, steps))
         return results
+
+
+def _check_constants(operators: Sequence[Operator]) -> None:
+    """Refuse a model whose constants would take far longer to compute than to read."""
+    constant = [x for x in operators if x.results[0].constant and x.kind is not Kind.VIEW]
+    weights = {x for operator in operators for x in operator.operands if x.weight}
+    allowed = _MOST_CONSTANT_STEPS + _STEPS_FOR_EACH_BYTE * sum(x.nbytes for x in weights)
+
+    def steps(operator: Operator) -> int:
+        return operator.operations // (_FASTER if operator.kind is Kind.CONTRACTION else 1)
+
+    if (total := sum(map(steps, constant))) > allowed:
+        node = max(constant, key=steps).origins[-1]
+        raise UnsupportedError(
+            f"its constants take {total:.1e} steps to compute, most in node {node.name!r} "
+            f"({node.operator}), and the limit is {allowed:.1e}: store them as initializers"
+        )
 
 
 def _only(define: Define, position: int, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:

@@ -8,13 +8,13 @@ import gc
 import os
 import timeit
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from tvmsched.errors import DeviceError, InputError, NodeError
-from tvmsched.model import arguments, timing
+from tvmsched.model import arguments, containers, timing
 from tvmsched.model.profile import Profile
 from tvmsched.model.session import Session
 from tvmsched.model.specialiser import Allocate, Path, Specialiser, compiling
@@ -30,12 +30,14 @@ from tvmsched.runtime.execution.binding import Span, Turns
 from tvmsched.runtime.formats import saved
 from tvmsched.runtime.formats.archive import as_path
 from tvmsched.runtime.plan import HOST, FaultError, Plan, Shape, signature
-from tvmsched.runtime.plan.signature import CallSignature, Input
+from tvmsched.runtime.plan.signature import CallSignature, Container, Input
 
 if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
 
 _PROFILE_RUNS = 11
+# Each set of defaults that calls give in place of the file's has a model of its own.
+_MOST_OVERRIDINGS = 4
 
 
 class Declared(Protocol):
@@ -55,7 +57,12 @@ class Model:
         speeds: Speeds,
         threads: Threads,
         declared: Callable[[], Declared],
+        remake: Callable[[saved.Source], Model],
     ) -> None:
+        self._defaults = {spec.name: spec for spec in source.defaults}
+        self._remake = functools.lru_cache(_MOST_OVERRIDINGS)(
+            lambda more: remake(replace(source, inputs=(*source.inputs, *more), defaults=()))
+        )
         self._source, self._specialiser, self._speeds = source, specialiser, speeds
         self._machine, self._threads = specialiser.constraints.machine, threads
         self._declared, self._stored = declared, signature.as_stored(source.inputs, source.state)
@@ -73,26 +80,33 @@ class Model:
     def inputs(self) -> tuple[Input, ...]:
         """Return the name, dtype and shape of each input, in order. State is not among them."""
         state = {each.input for each in self._source.state}
-        return tuple(spec for spec in self._source.inputs if spec.name not in state)
+        specs = [spec for spec in self._source.inputs if spec.name not in state]
+        return tuple(containers.shown(specs, self._source))
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        specs = [Input(name, "", None) for name in self._tensor_outputs]
+        return tuple(spec.name for spec in containers.shown(specs, self._source))
+
+    @property
+    def _tensor_outputs(self) -> list[str]:
         state = {each.output for each in self._source.state}
-        return tuple(name for name in self._source.outputs if name not in state)
+        return [name for name in self._source.outputs if name not in state]
 
     @functools.cached_property
     def outputs(self) -> tuple[Input, ...]:
         """Return the name, dtype and shape of each output, as `inputs` does."""
         specs = {spec.name: spec for spec in self._declared().outputs(self._source)}
         is_fixed = all(spec.is_fixed for spec in self._source.inputs)
-        if is_fixed or not all(spec.dtype for spec in specs.values()):
+        shown = containers.shown(list(specs.values()), self._source)
+        if is_fixed or not all(x.dtype or isinstance(x, Container) for x in shown):
             for call in self._path():
                 for x in self._specialiser.specialise(call).results:
                     if x.name in specs and is_fixed and not call.subgraph:
                         specs[x.name] = Input(x.name, x.dtype, tuple(x.shape))
                     elif x.name in specs and not specs[x.name].dtype:
                         specs[x.name] = Input(x.name, x.dtype, (None,) * len(x.shape))
-        return tuple(specs[name] for name in self.output_names)
+        return tuple(containers.shown([specs[x] for x in self._tensor_outputs], self._source))
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -146,8 +160,21 @@ class Model:
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """Run on inputs given by position or name. The caller owns the arrays returned."""
+        if kwargs and not self._defaults.keys().isdisjoint(kwargs):
+            return self._overriding(kwargs)(*args, **kwargs)
         inputs = self._bind(args, kwargs)
-        return self._run(self._prepare(inputs), inputs)
+        results = self._run(self._prepare(inputs), inputs)
+        return self._unpacked(results) if self._source.containers else results
+
+    def _overriding(self, names: Iterable[str]) -> Model:
+        """Return the model in which those of these names that have defaults are inputs."""
+        if self._source.request.budgets:
+            raise InputError("a model with a memory budget keeps its defaults: leave them out")
+        return self._remake(tuple(x for x in self._source.defaults if x.name in names))
+
+    def _unpacked(self, results: Sequence[Any]) -> list[Any]:
+        named = dict(zip(self._source.outputs, results, strict=True))
+        return [containers.gathered(self._source, name, named) for name in self.output_names]
 
     @untraced
     def run(
@@ -159,17 +186,30 @@ class Model:
         give, and `out` maps some of those to arrays that are written in place.
         """
         args, kwargs = arguments.split(inputs)
-        tensors, names = self._bind(args, kwargs), self._source.outputs
-        where = arguments.Destinations(names, (*args, *kwargs.values()), device, outputs, out)
-        return where.deliver(self._named(tensors, where.allocate))
+        if not self._defaults.keys().isdisjoint(kwargs):
+            return self._overriding(kwargs).run(inputs, device=device, outputs=outputs, out=out)
+        tensors, source = self._bind(args, kwargs), self._source
+        parts = containers.parts_of(source, outputs, out) if source.containers else outputs
+        given = *args, *kwargs.values()
+        where = arguments.Destinations(source.outputs, given, device, parts, out)
+        results = where.deliver(self._named(tensors, where.allocate))
+        if not source.containers:
+            return results
+        named = dict(zip(source.outputs if parts is None else parts, results, strict=True))
+        names = self.output_names if outputs is None else outputs
+        return [containers.gathered(source, name, named) for name in names]
 
     def session(self, /, **initial: Any) -> Session:
         """Return a session with state of its own: as given by input's name, or else zeros."""
+        if self._source.containers:
+            raise InputError("a session takes and gives only tensors: call the model itself")
         return Session(self._source, self._specialiser.resources, self._named, initial)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         if self._source.state:
             raise InputError("the model has state, so call a session of it: model.session()(...)")
+        if self._source.containers:
+            args, kwargs = containers.packed(self._source, args, kwargs), {}
         return arguments.bind(self._source.inputs, args, kwargs)
 
     def _run(
@@ -211,8 +251,8 @@ class Model:
                 arrays.unwrapped(arrays.array(x, arrays.device_of(x))) for x in self._bind(*given)
             ]
             call = self._prepare(inputs, for_stream=has_choice)
-            return lambda: self._run(
-                call, inputs, turns=lambda name: gates[processor(name)].turn(number)
+            return lambda: self._unpacked(
+                self._run(call, inputs, turns=lambda name: gates[processor(name)].turn(number))
             )
 
         return pipelined(enumerate(requests), prepare, 2 * processors)
@@ -251,6 +291,9 @@ class Model:
     def _timed(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], count: int
     ) -> tuple[Plan, list[float], list[Span]]:
+        if self._source.containers:
+            args, kwargs = containers.packed(self._source, args, kwargs), {}
+
         def run(spans: dict[CallSignature, list[Span]]) -> Path:
             step = functools.partial(self._named, spans=spans)
             Session(self._source, self._specialiser.resources, step, {})(*args, **kwargs)
@@ -265,6 +308,7 @@ class Model:
             try:
                 self._specialiser.specialise(call)
             except NodeError as error:
+                signature.check_names(self._stored, call.shapes)
                 pairs = zip(self._stored, call.shapes, strict=True)
                 given = ", ".join(f"{spec.name!r} {shape}" for spec, shape in pairs)
                 raise InputError(f"the model can't take the shapes {given}: {error}") from None

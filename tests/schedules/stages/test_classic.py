@@ -8,6 +8,7 @@ from tvm import tirx
 
 import tvmsched as ts
 from tests.operators import call, check, matmul, random, spread
+from topi_ext import serial
 from tvmsched import te
 
 
@@ -293,3 +294,16 @@ def test_vectors_in_rows_that_may_not_be_aligned(width, ts_device):
     function = check(s, [a, b], ts_device, [x := random(8, width)], x + 1)
     if ts_device.kind == "cuda":
         assert ("(float4*)(B" in function.get_source()) == (width == 12)
+
+
+def test_the_outputs_of_an_extern_may_differ_in_shape():
+    def write(x, total, squares):
+        with serial.each(1):
+            total[0] = x[0, 0]
+            with serial.each(40) as i, serial.each(50) as j:
+                squares[i, j] = x[i, j] * x[i, j]
+
+    a = te.placeholder((40, 50), name="A")
+    first, squares = serial.by_loops(write, [a], [((1,), "float32"), ((40, 50), "float32")])
+    b = te.compute((40, 50), lambda i, j: squares[i, j] + first[0], "B")
+    check(te.create_schedule(b.op), [a, b], "cpu", [x := random(40, 50)], x * x + x[0, 0])

@@ -19,9 +19,9 @@ def test_node_cases(operator):
     if f"onnx {onnx.__version__}," in TEXT:
         assert conformance.row(operator, refused) in TEXT.splitlines()
     for case in conformance.cases()[operator] if PARAMETERS.get(operator) else ():
-        if case.name.removeprefix("test_") not in refused:
+        if conformance.is_plain(case) and case.name.removeprefix("test_") not in refused:
             assert conformance.passes(case, constant_parameters=True)
 
 
 def test_the_manual_lists_the_operators():
-    assert re.findall(r"(?m)^\| `(\w+)`", TEXT) == conformance.SUPPORTED
+    assert re.findall(r"(?m)^\| `([\w.]+)`", TEXT) == conformance.SUPPORTED

@@ -117,7 +117,9 @@ def _loop(importer: Importer, item: Item) -> tuple[Loop, list[Operand]]:
     )
     node.require(fits, "its body doesn't fit it")
     read = {x: conversion.type_of(importer.value(x)) for x in support.mentions(item.proto)}
-    types = conversion.infer(node, read)
+    declared_stacks = body.output[1 + len(carried) :]
+    is_declared = all(x.type.tensor_type.elem_type for x in declared_stacks)
+    types = [("", None)] * len(made[1:]) if is_declared else conversion.infer(node, read)
 
     fed_by = tuple(sorted(importer.sources(read)))
     ranks = (len(x.type.tensor_type.shape.dim) for x in body.input)

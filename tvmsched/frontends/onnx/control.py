@@ -10,6 +10,7 @@ import onnx
 from onnx.helper import make_graph, make_node, make_tensor_value_info
 
 from tvmsched.frontends.onnx import functions, support
+from tvmsched.frontends.onnx.definitions.body import Body
 from tvmsched.frontends.onnx.node import Node
 
 
@@ -35,9 +36,42 @@ def branch(node: Node) -> list[onnx.NodeProto]:
     return nodes + [make_node("Identity", [a], [b], node.proto.name) for a, b in pairs if b]
 
 
+def _batched_scan(node: Node) -> list[onnx.NodeProto]:
+    """Write Scan of opset 8, whose tensors have a batch axis, as a Scan of a Scan of opset 9.
+
+    A sequence that is shorter than the longest is cut to its length, and its stacks get zeros.
+    """
+    (lengths, *given), count = node.proto.input, node.get("num_scan_inputs", 0)
+    states, g = len(given) - count, Body(node)
+    node.require(0 <= states < len(given), "its body doesn't fit it")
+    names = [
+        f"{functions.scope_of(node.proto)}(row {i})" for i in range(len(given) + bool(lengths))
+    ]
+    rows = names[: len(given)]
+    if lengths:
+        end = g.Unsqueeze(names[-1], [0])
+        spare = g.Concat([0], g.Sub(g.size(rows[-1], 0), end), axis=0)
+        rows[states:] = (g.Slice(x, [0], end) for x in rows[states:])
+    options = {"num_scan_inputs": count, "scan_input_directions": node.get("directions")}
+    made = g.Scan(*rows, outputs=len(node.proto.output), body=node.get("body"), **options)
+    made[states:] = (g.Pad(x, spare, None, [0]) if lengths else x for x in made[states:])
+    for each in g.nodes:
+        each.name = node.proto.name
+    inputs = [onnx.ValueInfoProto(name=x) for x in names]
+    pairs = zip(made, node.get("body").output, strict=False)
+    kinds = [(x, y.type.tensor_type.elem_type) for x, y in pairs]
+    outputs = [make_tensor_value_info(x, element, None) for x, element in kinds]
+    operands, graph = (
+        [*given, *filter(None, [lengths])],
+        make_graph(g.nodes, "row", inputs, outputs),
+    )
+    options = {"body": graph, "num_scan_inputs": len(operands)}
+    return [make_node("Scan", operands, node.proto.output, node.proto.name, **options)]
+
+
 def scan_as_loop(node: Node) -> list[onnx.NodeProto]:
     if node.opset < 9:
-        raise node.unsupported("opset 8, where it has a batch axis: export with a later one")
+        return _batched_scan(node)
     scope, numbers = functions.scope_of(node.proto), itertools.count()
     body, given, results = inlined(node.get("body"), scope)
     states = len(given) - node.get("num_scan_inputs", 0)

@@ -17,14 +17,15 @@ import onnx
 from onnx import helper
 from tvm import ir, relax, te, tirx
 
-from topi_ext import sizes
+from topi_ext import narrow, sizes
 from topi_ext.sizes.facts import facts
 from tvmsched.errors import Error, NodeError, reason
 from tvmsched.frontends import custom
 from tvmsched.frontends.onnx import folding, operators, support
-from tvmsched.frontends.onnx.node import CONVERTERS, Node, Prefix, constant
+from tvmsched.frontends.onnx.node import CONVERTERS, Node, Prefix
 from tvmsched.graph.graph import dtype_of, shape_of
 from tvmsched.runtime.plan import Origin
+from tvmsched.runtime.plan.dtypes import NARROW, carrier
 
 # These round at most once. The rest work on float16 in float32, as ONNX Runtime does.
 _EXACT_IN_HALF = (
@@ -32,6 +33,15 @@ _EXACT_IN_HALF = (
 ) | frozenset(
     "BitCast DepthToSpace Dropout Identity Pad QuantizeLinear Shape Size SpaceToDepth".split()
 )
+# These only move elements, and so work on the bits of a narrow type.
+_MOVING = frozenset(
+    """
+    BitCast Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Shape
+    SequenceJoin Size Slice SpaceToDepth Split SplitToSequence Squeeze Tile Transpose Unsqueeze Where
+    """.split()
+)
+# ONNX's inference rounds these operators' sizes otherwise than ONNX Runtime, which we follow.
+_SIZED_HERE = frozenset("AveragePool LpPool MaxPool Range Resize Upsample".split())
 _MOST_ELEMENTS = 1 << 40
 
 Result: TypeAlias = relax.Expr | np.ndarray | Prefix
@@ -70,26 +80,37 @@ def fix_sizes(node: Node, why: Exception) -> bool:
 
 
 def _convert(node: Node, origin: Origin) -> tuple[list[Any], list[str]]:
-    supplied = custom.find(node.operator, node.proto.domain)
-    is_own = node.proto.domain == support.DOMAIN
+    supplied = custom.find(node.proto.op_type, node.proto.domain)
+    is_own = node.proto.domain not in ("", "ai.onnx")
     types = [] if supplied or is_own else infer(node)
     dtypes = [dtype for dtype, _ in types]
     operands = [x for x in node.inputs if x is not None]
+    is_exact = node.operator == "Range" and "int" in dtypes[0] if types else False
+    if (
+        node.operator in _SIZED_HERE
+        and not is_exact
+        and all(0 not in sizes.examples(shape_of(x)) for x in operands)
+    ):
+        types = [(dtype, None) for dtype in dtypes]
+    is_plain = NARROW.keys().isdisjoint((*dtypes, *map(dtype_of, operands)))
     is_fixed = all(sizes.is_fixed(*shape_of(x)) for x in operands) and not folding.has_sizes(node)
     if types and is_fixed and all(shape is not None and 0 in shape for _, shape in types):
-        return [constant(np.empty(shape or (), dtype)) for dtype, shape in types], dtypes
+        return [node.constant(np.empty(shape or (), dtype)) for dtype, shape in types], dtypes
     try:
-        if types and (folded := folding.fold(node, types)):
+        if types and is_plain and (folded := folding.fold(node, types)):
             return folded, dtypes
         with node.builder.converting(origin):
             node.inputs = [x if x is None else node.builder.made(x) for x in node.inputs]
             if supplied:
                 results = _bind(node, _supplied(node, supplied))
+            elif is_own and node.operator in _MOVING:
+                results = _emit(node, [node.dtype(), "int64"])
             elif is_own:
                 results = _bind(node, CONVERTERS[node.operator](node))
             else:
                 results = _emit(node, dtypes)
             results = [_unless_empty(node, x) for x in results]
+            dtypes = dtypes or [_dtype_of_sizes(node)] * len(results)
     except Error:
         raise
     except Exception as error:  # TVM raises many types
@@ -100,6 +121,11 @@ def _convert(node: Node, origin: Origin) -> tuple[list[Any], list[str]]:
     for result, due in zip(results, types, strict=False):
         _compare(node, result, *due)
     return results, dtypes
+
+
+def _dtype_of_sizes(node: Node) -> str:
+    """Return the type of the symbolic sizes that an operator with no schema may give."""
+    return node.dtype() if node.operator == "Require" else "int64"
 
 
 def _compare(node: Node, result: Result, due_dtype: str, due_shape: Any) -> None:
@@ -120,24 +146,36 @@ def _unless_empty(node: Node, result: Result) -> Result:
         return result
     shape, dtype = [x if x > 0 else int(x) for x in shape_of(result)], dtype_of(result)
     node.require(all(x >= 0 for x in shape), f"its result would have shape {shape}")
-    return node.formula(shape, lambda *_: tirx.const(0, dtype)) if 0 in shape else result
+    if 0 not in shape:
+        return result
+    zeros = node.formula(shape, lambda *_: tirx.const(0, carrier(dtype)))
+    return node.builder.retyped(zeros, dtype)
 
 
 def _emit(node: Node, dtypes: Sequence[str]) -> list[Result]:
-    if node.operator not in _EXACT_IN_HALF:
-        for position, value in enumerate(node.inputs):
-            if value is not None and dtype_of(value) == "float16":
-                node.inputs[position] = node.cast(value, "float32")
+    is_moving = node.operator in _MOVING
+
+    def widened(value: relax.Expr) -> relax.Expr:
+        if (dtype := dtype_of(value)) in NARROW and is_moving:
+            return node.builder.retyped(value, carrier(dtype))
+        if dtype in NARROW and node.operator not in ("Cast", "CastLike", "QuantizeLinear"):
+            return node.cast(value, narrow.wider(dtype))
+        is_half = dtype == "float16" and node.operator not in _EXACT_IN_HALF
+        return node.cast(value, "float32") if is_half else value
+
+    node.inputs = [x if x is None else widened(x) for x in node.inputs]
     if node.operator in operators.BROADCASTING:
         node.inputs = list(node.aligned(*node.inputs))
 
-    def narrowed(result: Any) -> Result:
+    def narrowed(result: Any, dtype: str) -> Result:
         if isinstance(result, Prefix):
-            return Prefix(narrowed(result.padded), result.count, result.axis)
-        return node.cast(result, "float16")
+            return Prefix(narrowed(result.padded, dtype), result.count, result.axis)
+        if dtype in NARROW and is_moving:
+            return node.builder.retyped(result, dtype)
+        return node.cast(result, dtype) if dtype in ("float16", *NARROW) else result
 
     results = _bind(node, CONVERTERS.get(node.operator, Node.by_tvm)(node))
-    return [narrowed(x) if to == "float16" else x for x, to in zip(results, dtypes, strict=False)]
+    return [narrowed(x, to) for x, to in zip(results, dtypes, strict=False)]
 
 
 def _supplied(node: Node, compute: Callable[..., Any]) -> Any:
@@ -151,13 +189,14 @@ def _supplied(node: Node, compute: Callable[..., Any]) -> Any:
             raise NodeError(f"the function registered for {node} must return te tensors")
         return made
 
-    return node.te(define, *node.every())
+    given = (x if x is None or dtype_of(x) not in NARROW else node.cast(x, narrow.wider(dtype_of(x))) for x in node.every())
+    return node.te(define, *given)
 
 
 def _bind(node: Node, result: Any) -> list[Result]:
     """Return a converter's result as a list, with each expression a variable or a constant."""
     if isinstance(result, np.ndarray):
-        return [result if result.dtype == object else constant(result)]
+        return [result if result.dtype == object else node.constant(result)]
     if isinstance(result, Prefix):
         return [Prefix(node.emit(result.padded), node.emit(result.count), result.axis)]
     if isinstance(result, list | ir.Tuple):
@@ -195,7 +234,11 @@ def infer(node: Node, outer: dict[str, onnx.TypeProto] | None = None) -> list[fo
                 data[name] = onnx.numpy_helper.from_array(array)
     try:
         schema = onnx.defs.get_schema(node.operator, node.opset)
-        opsets = [helper.make_opsetid("", node.opset)]
+        domains = {x.domain for x in support.all_nodes(onnx.GraphProto(node=[node.proto]))} - {""}
+        opsets = [
+            helper.make_opsetid("", node.opset),
+            *(helper.make_opsetid(x, 1) for x in domains),
+        ]
         inferred = onnx.shape_inference.infer_node_outputs(
             schema, node.proto, types, data, None, opsets
         )

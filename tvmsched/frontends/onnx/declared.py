@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx
 
 from tvmsched.errors import Error
-from tvmsched.frontends.onnx import reader, support
+from tvmsched.frontends.onnx import support
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan.signature import Input
 
@@ -39,7 +39,7 @@ def outputs(source: Source) -> list[Input]:
     found = []
     for name in source.outputs:
         try:
-            spec = reader.spec_of(known[name])
+            spec = support.spec_of(known[name])
         except Error:
             spec = Input(name, "", None)
         # The inference makes up names for the sizes that it can't tell.

@@ -139,12 +139,21 @@ def _fold_sizes(
     if not node.dtype().startswith("int"):
         return None
     if name in _ARITHMETIC and not node.get("fmod"):
-        return [each(_ARITHMETIC[name], *arrays)]
+        return _unless_wrapping(each(_ARITHMETIC[name], *arrays), dtype)
     if name in _TOTALS and math.prod(shape or ()) == 1 and not any(map(has_objects, arrays[1:])):
-        return [np.full(shape or (), _TOTALS[name](arrays[0].flat), object)]
+        total = _TOTALS[name](arrays[0].astype(object).flat)
+        return _unless_wrapping(np.full(shape or (), total, object), dtype)
     if name in _COMPARISONS and all(each(_is_decided, *arrays).flat):
         return [constant(each(_COMPARISONS[name], *arrays).astype(bool))]
     return None
+
+
+def _unless_wrapping(result: np.ndarray, dtype: str) -> list[Any] | None:
+    """Return a result if its type holds it, and else None, so that a kernel makes it wrap."""
+    limits = np.iinfo(dtype)
+    # An int64 that is modest in this call could overflow only for sizes that no memory holds.
+    tested = (x for x in result.flat if limits.bits < 64 or abs(sizes.example(x)) >> 32)
+    return [result] if all(limits.min <= x <= limits.max for x in tested) else None
 
 
 def has_objects(array: np.ndarray) -> bool:

@@ -5,6 +5,7 @@ A node waits if it needs the value of a tensor that is computed, or an output of
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -15,14 +16,15 @@ import onnx
 from onnx.helper import make_node
 from tvm import ir, relax
 
-from topi_ext import sizes
+from topi_ext import sizes, transform
 from tvmsched.errors import Error, NodeError, reason
 from tvmsched.frontends import custom
-from tvmsched.frontends.onnx import control, conversion, folding, functions, support
+from tvmsched.frontends.onnx import allowed, control, conversion, folding, functions, support
 from tvmsched.frontends.onnx.definitions import body
 from tvmsched.frontends.onnx.node import PARAMETERS, Elements, Node, Prefix, Types, constant
 from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, tensor_type
 from tvmsched.runtime.plan import Check, Origin
+from tvmsched.runtime.plan.dtypes import NARROW
 
 
 class Item(NamedTuple):
@@ -60,17 +62,17 @@ class Importer:
                     warnings.simplefilter("ignore")  # TVM's converters, and NumPy on an overflow
                     queue.extendleft(reversed(self._take(item)))
             except Error as error:
-                if item.caller is None or item.caller.operator not in support.BY_DEFINITION:
+                if item.caller is None or item.caller.operator in (item.proto.op_type, "Scan"):
                     raise
                 whole = f"node {item.caller.name!r} ({item.caller.operator})"
-                raise type(error)(f"{whole}, as ONNX defines it: {error}") from None
+                raise type(error)(f"{whole}, as it is defined: {error}") from None
 
     def value(self, name: str) -> relax.Expr:
         value = self.values.get(name, NodeError(f"nothing defines the tensor {name!r}"))
         if isinstance(value, Error):
             raise value
         known = self.elements(name) if name in self._elements else None
-        if known is not None and sizes.is_fixed(*known.flat):
+        if known is not None and sizes.is_fixed(*known.flat) and dtype_of(value) not in NARROW:
             return constant(known.astype(dtype_of(value)))
         self.values[name] = value = self.builder.tidied(value)
         return value
@@ -87,6 +89,19 @@ class Importer:
         """Define a small tensor of sizes."""
         self._elements[name] = elements
         self.values[name] = self.builder.promised(elements, dtype, origin)
+
+    def weight(self, tensor: onnx.TensorProto, reader: Item) -> relax.Var:
+        """Define a weight, and return the variable for its stored bytes."""
+        dtype, shape = support.dtype_name(tensor.data_type, tensor.name), tuple(tensor.dims)
+        self.unchanging[tensor.name] = None
+        if (bits := NARROW.get(dtype, 8)) >= 8:
+            self.values[tensor.name] = stored = relax.Var("weight", tensor_type(shape, dtype))
+            return stored
+        stored = relax.Var("weight", tensor_type([-(-math.prod(shape) * bits // 8)], "uint8"))
+        with self.builder.converting(self.origin(reader)):
+            unpacked = self.builder.emit_te(transform.unpacked, stored, bits, shape)
+            self.values[tensor.name] = self.builder.retyped(unpacked, dtype)
+        return stored
 
     def reveal(self, name: str, elements: np.ndarray) -> None:
         """Say what an input holds."""
@@ -113,8 +128,14 @@ class Importer:
     def _take(self, item: Item) -> list[Item]:
         """Convert a node, set it aside, or return the nodes to take in its place."""
         proto = item.proto
-        operator = "" if custom.find(proto.op_type, proto.domain) else proto.op_type
+        operator = "" if custom.find(proto.op_type, proto.domain) else support.operator_of(proto)
         reads = support.mentions(proto)
+        if (
+            operator in body.DEFINITIONS
+            and not self.awaits(reads)
+            and body.applies(self.node(item))
+        ):
+            return self._expand(item)
         needed = (x for i, x in enumerate(proto.input) if x and i in PARAMETERS.get(operator, ()))
         unknown = {x for x in needed if x not in self._awaited and self.elements(x) is None}
         self.wanted |= unknown
@@ -128,8 +149,9 @@ class Importer:
         if operator == "If":
             return [item._replace(proto=x) for x in control.branch(self.node(item))]
         if operator == "Scan":
-            return [Item(x, item.opset, item.caller) for x in control.scan_as_loop(self.node(item))]
-        if operator in support.BY_DEFINITION or operator in body.DEFINITIONS:
+            opset = item.opset if item.opset >= 9 else body.OPSET
+            return [Item(x, opset, item.caller) for x in control.scan_as_loop(self.node(item))]
+        if operator in allowed.BY_DEFINITION:
             return self._expand(item)
         return self._convert(item, reads)
 
@@ -142,7 +164,7 @@ class Importer:
         origin, slices = self.origin(item), list[Item]()
         node, results, dtypes = conversion.convert(lambda: self.node(item), origin)
         self.checks += node.checks
-        is_unchanging = node.operator not in support.RANDOM and all(
+        is_unchanging = node.operator not in allowed.RANDOM and all(
             name in self.unchanging or isinstance(self.value(name), ir.GenericConst)
             for name in reads
         )
@@ -177,23 +199,22 @@ class Importer:
             try:
                 parts, opset = _definition(node)
                 return [Item(part, opset, self.origin(item)) for part in parts]
-            except (Error, RuntimeError, ValueError) as error:
+            except (Error, LookupError, RuntimeError, TypeError, ValueError) as error:
                 if conversion.fix_sizes(node, error):
                     continue
-                if isinstance(error, Error) and node.operator in body.DEFINITIONS:
+                if isinstance(error, Error) and str(error).startswith(str(node)):
                     raise
                 if isinstance(error, Error):
-                    raise type(error)(f"{node}, as ONNX defines it: {error}") from None
+                    raise type(error)(f"{node}, as it is defined: {error}") from None
                 raise NodeError(f"{node} is not valid: {reason(error)}") from None
 
 
 def _definition(node: Node) -> tuple[list[onnx.NodeProto], int]:
     """Return the nodes that a node is written out as, and their opset."""
-    due = conversion.infer(node)
     if node.operator in body.DEFINITIONS:
         parts, opset = body.written_out(node), body.OPSET
     else:
-        parts, opset = _standard_body(node, due)
+        parts, opset = _standard_body(node, conversion.infer(node))
     whole = onnx.FunctionProto(node=functions.needed(parts, node.proto.output))
     for part in support.all_nodes(whole):
         part.name = node.proto.name
@@ -211,7 +232,7 @@ def _standard_body(node: Node, due: Sequence[folding.Type]) -> tuple[list[onnx.N
         types.append(
             onnx.TypeProto() if value is None else conversion.type_of(value, lambda _: None)
         )
-        if value is not None and dtype_of(value) == "float16":
+        if value is not None and dtype_of(value) in ("float16", "bfloat16"):
             wide = types[-1].tensor_type.elem_type = onnx.TensorProto.FLOAT
             call.input[position] = name = f"{scope}(input {position})"
             before.append(make_node("Cast", [node.proto.input[position]], [name], to=wide))

@@ -18,7 +18,7 @@ from tvm import relax, tirx
 
 from topi_ext import sizes, transform
 from tvmsched.errors import Error
-from tvmsched.frontends.onnx import control, functions, support
+from tvmsched.frontends.onnx import allowed, control, functions, support
 from tvmsched.frontends.onnx.importer import Importer, Item
 from tvmsched.frontends.onnx.node import Node, Prefix, constant
 from tvmsched.graph.graph import Control, Graph, GraphBuilder, dtype_of, shape_of, tensor_type
@@ -151,7 +151,7 @@ class NestingImporter(Importer):
         if graph is None or any(x is None for x in starts) or not _has_scalars(trips, condition):
             raise _UnfitError
         # A random operator draws once in a call, so all the steps would get the same numbers.
-        if any(x.op_type in support.RANDOM for x in support.all_nodes(graph)):
+        if any(x.op_type in allowed.RANDOM for x in support.all_nodes(graph)):
             raise _UnfitError
         nodes, given, made = control.inlined(graph, functions.scope_of(item.proto))
         if not len(given) - 2 == len(starts) <= len(made) - 1 == len(item.proto.output):

@@ -13,11 +13,13 @@ import onnx
 from tvm import ir, relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from topi_ext import nn, sizes, transform
+from topi_ext import narrow, nn, sizes, transform
 from topi_ext.sizes import Extent
 from tvmsched.errors import NodeError, UnsupportedError
+from tvmsched.frontends.onnx import support
 from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, shape_of
 from tvmsched.runtime.plan import Check
+from tvmsched.runtime.plan.dtypes import NARROW, carrier
 
 Types = Sequence[tuple[Sequence[Extent], str]]
 Elements = Sequence[np.ndarray | None]
@@ -80,7 +82,7 @@ class Node:
 
     @property
     def operator(self) -> str:
-        return str(self.proto.op_type)
+        return support.operator_of(self.proto)
 
     def get(self, attribute: str, default: Any = None) -> Any:
         value = self.attributes.get(attribute, default)
@@ -172,10 +174,25 @@ class Node:
     def reshape(self, value: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
         return self.te(transform.reshape, value, shape)
 
-    def cast(self, value: relax.Expr, dtype: str) -> relax.Expr:
-        value = self.emit(value)
-        if dtype_of(value) == dtype:
+    def constant(self, array: np.ndarray) -> relax.Expr:
+        """Return a constant of any type. One of a narrow type is not known to later nodes."""
+        bits = constant(array.view(carrier(array.dtype.name)))
+        return self.builder.retyped(bits, array.dtype.name)
+
+    def cast(self, value: relax.Expr, dtype: str, **rounding: Any) -> relax.Expr:
+        """Convert a tensor. `rounding` is for a narrow type, as `narrow.encode` takes it."""
+        if (given := dtype_of(value := self.emit(value))) == dtype:
             return value
+        if given in NARROW:
+            decode = functools.partial(narrow.decode, dtype=given)
+            return self.cast(self.te(transform.elementwise, decode, value), dtype, **rounding)
+        if dtype in NARROW:
+
+            def encode(x: tirx.Expr) -> tirx.Expr:
+                return narrow.encode(x, dtype, **rounding).astype(carrier(dtype))
+
+            wide = self.cast(value, "float32" if "float" in dtype else "int32")
+            return self.builder.retyped(self.te(transform.elementwise, encode, wide), dtype)
         if isinstance(value, ir.GenericConst):
             return constant(value.value.numpy().astype(dtype))
         return self.emit(relax.op.astype(value, dtype))

@@ -12,7 +12,7 @@ from tvm import relax
 from topi_ext import sizes
 from topi_ext.sizes.facts import facts
 from tvmsched.frontends.onnx import continuations, state, support
-from tvmsched.frontends.onnx.importer import Importer
+from tvmsched.frontends.onnx.importer import Importer, Item
 from tvmsched.frontends.onnx.node import constant
 from tvmsched.graph.graph import Graph, tensor_type
 from tvmsched.runtime.formats.saved import Source
@@ -41,12 +41,12 @@ def to_graph(source: Source, call: CallSignature, *, is_general: bool = False) -
     importer = state.StateImporter(spelled, source.state)
     inputs, pattern = _bind(importer, operands, call, _Numbers(is_general))
     weights = {}
-    for tensor in graph.initializer:
+    readers = {name: item for item in reversed(items) for name in support.mentions(item.proto)}
+    nobody = Item(onnx.NodeProto(op_type="Constant"), 0)
+    # An initializer that is also an input is only its default.
+    for tensor in (x for x in graph.initializer if x.name not in importer.values):
         if tensor.name in source.weights:
-            dtype = support.dtype_name(tensor.data_type, tensor.name)
-            weight = relax.Var("weight", tensor_type(tensor.dims, dtype))
-            importer.values[tensor.name], weights[weight] = weight, tensor.name
-            importer.unchanging[tensor.name] = None
+            weights[importer.weight(tensor, readers.get(tensor.name, nobody))] = tensor.name
         else:
             importer.values[tensor.name] = constant(support.to_array(tensor))
     importer.convert(items)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,24 +19,40 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError
 
 from tvmsched.errors import ModelError, UnsupportedError, reason
-from tvmsched.frontends.onnx import functions, support
+from tvmsched.frontends.onnx import allowed, containers, functions, support
 from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.archive import Blob, File, Spool
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
-from tvmsched.runtime.plan.signature import Dimension, Input
+from tvmsched.runtime.plan.dtypes import NARROW
+from tvmsched.runtime.plan.signature import Input
 
 # Protobuf's limit, which is why larger models have external data.
 _LARGEST_FILE = 1 << 31
 # Protobuf reads few more.
 _MOST_NESTING = 24
 _TOO_DEEP = f"its loops and branches nest over {_MOST_NESTING} deep: flatten some"
-_ANONYMOUS = frozenset(("", "?", "None", "none", "-1"))
+_TEXT = re.compile(rb"[\t\n\r -\xff]+|(\xff\xfe|\xfe\xff).*", re.DOTALL)
+# Each kind of file has these bytes at this offset.
+_OTHER_FILES = {
+    (0, b"version https://git-lfs"): "a Git LFS pointer, not the model: run `git lfs pull`",
+    (0, b"\x1f\x8b"): "compressed with gzip: unpack it with gunzip, or tar if it is a .tar.gz",
+    (0, b"BZh"): "compressed with bzip2: unpack it first",
+    (0, b"\xfd7zXZ"): "compressed with xz: unpack it first",
+    (0, b"\x28\xb5\x2f\xfd"): "compressed with zstd: unpack it first",
+    (0, b"PK\x03\x04"): "a zip archive: unzip it, or if PyTorch saved it, export the model to ONNX",
+    (257, b"ustar"): "a tar archive: unpack it, and pass the .onnx file inside",
+    (4, b"ORTM"): "in ONNX Runtime's own .ort format: use the .onnx file that it was made from",
+    (4, b"TFL3"): "a TensorFlow Lite model: convert it to ONNX",
+    (0, b"GGUF"): "a GGUF file, not ONNX: export the model to ONNX",
+    (0, b"\x89HDF"): "an HDF5 file: export the model to ONNX",
+    (8, b'{"'): "a safetensors file, which has only weights: export the model to ONNX",
+}
 
 
 def is_small(dtype: str, shape: Sequence[int]) -> bool:
     """Return whether the importer should know a constant, which may be a shape or an index."""
-    return math.prod(shape) <= (16 if dtype.startswith("float") else 4096)
+    return dtype not in NARROW and math.prod(shape) <= (16 if dtype.startswith("float") else 4096)
 
 
 def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
@@ -66,17 +83,27 @@ def _parse(path: Path) -> onnx.ModelProto:
         )
     try:
         data = file.stream.read()
-        if data.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{path} is a Git LFS pointer, not the model: run `git lfs pull`")
+        for what in (x for (at, mark), x in _OTHER_FILES.items() if _has(data, at, mark)):
+            raise ModelError(f"{path} is {what}")
         return onnx.ModelProto.FromString(data)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {reason(error)}") from None
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise UnsupportedError(f"{path}: {_TOO_DEEP}") from None
+        if _TEXT.fullmatch(data[:256]):
+            raise ModelError(
+                f"{path} is text, not binary ONNX: if it is a web page, download the file itself; "
+                "if it is a model, pass what onnx.load or onnx.parser makes of it"
+            ) from None
         raise ModelError(
             f"{path} is not an ONNX model, or is cut short: download or export it again"
         ) from None
+
+
+def _has(data: bytes, at: int, mark: bytes) -> bool:
+    """Return whether a file has a mark. ONNX starts with its version, and may hold anything later."""
+    return data.startswith(mark, at) and not (data[0] == 8 and 0 < data[1] < 32 and data[2] > 8)
 
 
 def _check_nesting(nodes: Sequence[onnx.NodeProto]) -> None:
@@ -88,12 +115,12 @@ def _check_nesting(nodes: Sequence[onnx.NodeProto]) -> None:
 
 def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
     """Bring an old model up to date. What ONNX's converter can't is left, to be refused by name."""
-    opset = functions.opset_of(proto, support.OLDEST_OPSET)
+    opset = functions.opset_of(proto, allowed.OLDEST_OPSET)
     if not any(support.is_obsolete(x.op_type, opset) for x in support.all_nodes(proto.graph)):
         return proto
     try:
         onnx.checker.check_model(proto)  # the converter trusts what it is given
-        return onnx.version_converter.convert_version(proto, support.OLDEST_OPSET)
+        return onnx.version_converter.convert_version(proto, allowed.OLDEST_OPSET)
     except Exception:  # it raises many types
         return proto
 
@@ -121,23 +148,28 @@ class _Reader:
                 _hoist(node, initializers)
                 program.node.append(node)
         support.check(program, opset)
-        specs = tuple(map(spec_of, inputs))
-        outputs = tuple(value.name for value in graph.output)
-        if not all(isinstance(x, str) for x in (*outputs, *initializers, *(x.name for x in specs))):
+        names = (*initializers, *(x.name for x in (*inputs, *graph.output)))
+        if not all(isinstance(name, str) for name in names):
             raise ModelError("a name in it is not UTF-8: download or export it again")
+        program.input.extend(inputs)
+        program.output.extend(graph.output)
+        wholes = tuple(containers.flatten(program))
+        specs = tuple(map(support.spec_of, program.input))
+        outputs = tuple(value.name for value in program.output)
         used = {*outputs, *(each for node in program.node for each in support.mentions(node))}
         for key, tensor in initializers.items():
             if key in used:
                 self._add_constant(key, tensor)
-        program.input.extend(inputs)
-        program.output.extend(graph.output)
+        overridable = (x for x in graph.input if x.name in used and x.name in initializers)
+        defaults = tuple(_default(x, initializers[x.name]) for x in overridable)
         self._program.metadata_props.extend(self._proto.metadata_props)
         encoded = self._program.SerializeToString(deterministic=True)
         inner = (
             x for node in every for each in support.subgraphs(node) for x in support.all_nodes(each)
         )
         origins = (Origin(node.name, str(node.op_type)) for node in (*every, *inner))
-        return Source(name, "onnx", encoded, specs, outputs, self._weights, tuple(origins))
+        parts = encoded, specs, outputs, self._weights, tuple(origins)
+        return Source(name, "onnx", *parts, containers=wholes, defaults=defaults)
 
     def _opset(self) -> int:
         # Protobuf takes a file that ends between two fields for a whole one.
@@ -172,7 +204,7 @@ class _Reader:
 
     def _add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
         dtype = support.dtype_name(tensor.data_type, f"the tensor {name!r}")
-        size = math.prod(tensor.dims) * np.dtype(dtype).itemsize
+        size = -(-math.prod(tensor.dims) * NARROW.get(dtype, 8 * np.dtype(dtype).itemsize) // 8)
         data: bytes | Blob
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self._external(name, tensor, size)
@@ -180,7 +212,7 @@ class _Reader:
             data = tensor.raw_data
         else:
             try:
-                data = onnx.numpy_helper.to_array(tensor).tobytes()
+                data = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
             except ValueError:
                 data = b"?" * (size == 0)
         if min(tensor.dims, default=0) < 0 or (isinstance(data, bytes) and len(data) != size):
@@ -207,6 +239,13 @@ class _Reader:
         if not offset.isdecimal() or length != str(size) or int(offset) + size > file.size:
             raise ModelError(f"{file.name} doesn't hold all of {name!r}: download it again")
         return Blob(file, int(offset), size)
+
+
+def _default(value: onnx.ValueInfoProto, tensor: onnx.TensorProto) -> Input:
+    """Describe an input that has an initializer. Its type may be declared only by that."""
+    if not value.type.tensor_type.elem_type:
+        value = onnx.helper.make_tensor_value_info(value.name, tensor.data_type, tensor.dims)
+    return support.spec_of(value)
 
 
 def _constant(node: onnx.NodeProto) -> onnx.TensorProto | None:
@@ -252,18 +291,3 @@ def _in_order(needs: dict[int, set[int]], nodes: Sequence[onnx.NodeProto]) -> li
             started.add(stack[-1])
             stack += sorted(waiting, reverse=True)
     return list(done)
-
-
-def spec_of(value: onnx.ValueInfoProto) -> Input:
-    if not value.type.HasField("tensor_type"):
-        raise UnsupportedError(f"input {value.name!r} is not a tensor")
-    tensor = value.type.tensor_type
-    dtype = support.dtype_name(tensor.elem_type, f"input {value.name!r}")
-
-    def dimension(size: onnx.TensorShapeProto.Dimension) -> Dimension:
-        if size.HasField("dim_value"):
-            return size.dim_value if size.dim_value >= 0 else None
-        return None if size.dim_param in _ANONYMOUS else str(size.dim_param)
-
-    shape = tuple(map(dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Input(value.name, dtype, shape)

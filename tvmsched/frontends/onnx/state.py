@@ -25,6 +25,9 @@ from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
 from tvmsched.runtime.plan.signature import Input, State, check_state, unknown_name
 
+# These operators append to some of their inputs, along an axis.
+_CACHES = {"Attention": (slice(4, 6), 2), "com.microsoft.MultiHeadAttention": (slice(6, 8), 2)}
+
 
 def paired(source: Source, given: Any) -> tuple[State, ...]:
     """Check `state=`, in which each `*` of an output stands for what it matched in the input."""
@@ -74,7 +77,8 @@ def _appended_axis(spec: Input, nodes: Sequence[onnx.NodeProto]) -> int | None:
         axis = next(
             (x.i for x in node.attribute if x.name == "axis" and node.op_type == "Concat"), None
         )
-        axis = 2 if node.op_type == "Attention" and not aliases.isdisjoint(node.input[4:]) else axis
+        inputs, cache_axis = _CACHES.get(support.operator_of(node), (slice(0), None))
+        axis = axis if aliases.isdisjoint(node.input[inputs]) else cache_axis
         if (
             axis is not None
             and -len(shape) <= axis < len(shape)

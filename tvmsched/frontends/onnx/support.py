@@ -1,8 +1,4 @@
-"""This module lists the operators and attributes that are known to convert correctly.
-
-Anything else is refused. TVM's importer accepts more, but it skips the attributes that it doesn't
-know and takes no notice of an operator's domain, which gives wrong numbers.
-"""
+"""These functions walk ONNX graphs, read their types, and refuse what `allowed` doesn't list."""
 
 from __future__ import annotations
 
@@ -15,160 +11,29 @@ import onnx
 
 from tvmsched.errors import NodeError, UnsupportedError, reason
 from tvmsched.frontends import custom
+from tvmsched.frontends.onnx.allowed import ATTRIBUTES, BY_DEFINITION, DOMAIN, OLDEST_OPSET, OWN
+from tvmsched.runtime.plan.dtypes import NARROW
+from tvmsched.runtime.plan.signature import Dimension, Input
 
-# Before this, broadcasting and several operators were defined differently.
-OLDEST_OPSET = 7
-
-_WINDOW = "auto_pad dilations kernel_shape pads strides"
-_REDUCE = "axes keepdims noop_with_empty_axes"
-_RECURRENT = "activation_alpha activation_beta activations clip direction hidden_size layout"
-_PLAIN = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
-    Cos Cosh Div Equal Erf Exp Expand Floor GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
-    HardSwish Identity IsNaN Less LessOrEqual Log MatMul Max Mean Min Mish Mul Neg Not Or PRelu Pow
-    Reciprocal Relu Round Sigmoid Sign Sin Sinh Size Softplus Softsign Sqrt Sub Sum Tan Tanh
-    Tile Where Xor
-    DynamicQuantizeLinear Expm1 Log1p MatMulInteger NonZero OptionalGetElement OptionalHasElement
-    QLinearMatMul
-"""
-_WITH_ATTRIBUTES = {
-    "ArgMax": "axis keepdims select_last_index",
-    "ArgMin": "axis keepdims select_last_index",
-    "Attention": """is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode
-        right_window_size scale softcap softmax_precision""",
-    "AveragePool": f"{_WINDOW} ceil_mode count_include_pad",
-    "BatchNormalization": "epsilon momentum spatial training_mode",
-    "Bernoulli": "dtype seed",
-    "BitCast": "to",
-    "BitShift": "direction",
-    "Cast": "to saturate round_mode",  # the last two concern only 8-bit floats, which are refused
-    "CastLike": "saturate round_mode",
-    "Celu": "alpha",
-    "Clip": "min max",
-    "Col2Im": "dilations pads strides",
-    "Compress": "axis",
-    "Concat": "axis",
-    "Constant": "value value_float value_floats value_int value_ints",
-    "ConstantOfShape": "value",
-    "Conv": f"{_WINDOW} group",
-    "ConvInteger": f"{_WINDOW} group",
-    "ConvTranspose": f"{_WINDOW} group output_padding output_shape",
-    "CumProd": "exclusive reverse",
-    "CumSum": "exclusive reverse",
-    "DepthToSpace": "blocksize mode",
-    "DequantizeLinear": "axis block_size output_dtype",
-    "DFT": "axis inverse onesided",
-    "Dropout": "ratio seed",
-    "Einsum": "equation",
-    "Elu": "alpha",
-    "EyeLike": "dtype k",
-    "Flatten": "axis",
-    "Gather": "axis",
-    "GatherElements": "axis",
-    "GatherND": "batch_dims",
-    "Gelu": "approximate",
-    "Gemm": "alpha beta transA transB",
-    "GlobalLpPool": "p",
-    "GridSample": "align_corners mode padding_mode",
-    "GroupNormalization": "epsilon num_groups stash_type",
-    "GRU": f"{_RECURRENT} linear_before_reset",
-    "Hardmax": "axis",
-    "HardSigmoid": "alpha beta",
-    "If": "then_branch else_branch",
-    "InstanceNormalization": "epsilon",
-    "IsInf": "detect_negative detect_positive",
-    "LayerNormalization": "axis epsilon stash_type",
-    "LeakyRelu": "alpha",
-    "LogCumSumExp": "axis",
-    "LogSoftmax": "axis",
-    "Loop": "body",
-    "LpNormalization": "axis p",
-    "LpPool": f"{_WINDOW} ceil_mode p",
-    "LRN": "alpha beta bias size",
-    "LSTM": f"{_RECURRENT} input_forget",
-    "MaxPool": f"{_WINDOW} ceil_mode storage_order",
-    "MaxUnpool": "kernel_shape pads strides",
-    "Mod": "fmod",
-    "NonMaxSuppression": "center_point_box",
-    "OneHot": "axis",
-    "Pad": "mode pads value",
-    "QLinearConv": f"{_WINDOW} group",
-    "QuantizeLinear": "axis block_size output_dtype precision saturate",
-    "RandomNormal": "dtype mean scale seed shape",
-    "RandomNormalLike": "dtype mean scale seed",
-    "RandomUniform": "dtype high low seed shape",
-    "RandomUniformLike": "dtype high low seed",
-    "Range": "stash_type",
-    "ReduceL1": _REDUCE,
-    "ReduceL2": _REDUCE,
-    "ReduceLogSum": _REDUCE,
-    "ReduceLogSumExp": _REDUCE,
-    "ReduceMax": _REDUCE,
-    "ReduceMean": _REDUCE,
-    "ReduceMin": _REDUCE,
-    "ReduceProd": _REDUCE,
-    "ReduceSum": _REDUCE,
-    "ReduceSumSquare": _REDUCE,
-    "Reshape": "allowzero",
-    "Resize": "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside "
-    "extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
-    "ReverseSequence": "batch_axis time_axis",
-    "RMSNormalization": "axis epsilon stash_type",
-    "RNN": _RECURRENT,
-    "RoiAlign": "coordinate_transformation_mode mode output_height output_width sampling_ratio "
-    "spatial_scale",
-    "Scan": "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes "
-    "scan_output_directions",
-    "Scatter": "axis",
-    "ScatterElements": "axis reduction",
-    "ScatterND": "reduction",
-    "Selu": "alpha gamma",
-    "Shape": "start end",
-    "Slice": "axes ends starts",
-    "Softmax": "axis",
-    "SpaceToDepth": "blocksize mode",
-    "Split": "axis num_outputs split",
-    "Squeeze": "axes",
-    "STFT": "onesided",
-    "TensorScatter": "axis mode",
-    "ThresholdedRelu": "alpha",
-    "TopK": "axis k largest sorted",
-    "Transpose": "perm",
-    "Trilu": "upper",
-    "Unique": "axis sorted",
-    "Unsqueeze": "axes",
-    "Upsample": "mode scales",
-}
-ATTRIBUTES = {
-    operator: frozenset(names.split())
-    for operator, names in (dict.fromkeys(_PLAIN.split(), "") | _WITH_ATTRIBUTES).items()
-}
-
-BY_DEFINITION = frozenset(
-    """
-    AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GroupedMatMul
-    HammingWindow HannWindow LinearAttention MeanVarianceNormalization NegativeLogLikelihoodLoss
-    Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU Swish Unpack
-    """.split()
-)
-"""These operators are expanded into the others that ONNX defines them by."""
-
-DOMAIN = "tvmsched"
-# The last two are in ONNX too, but only in its newest opsets.
-_OWN = ("Attend", "Fold", "Gradient", "Expm1", "Log1p")
-
-RANDOM = frozenset(
-    "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-)
-
+_PLAIN = {np.dtype(code).name for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()}
 _DTYPES: dict[int, str] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype.name
-    for dtype in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())
+    element: name
+    for element in onnx.helper.get_all_tensor_dtypes()
+    if (name := onnx.helper.tensor_dtype_to_np_dtype(element).name) in {*_PLAIN, *NARROW}
 }
+_ANONYMOUS = frozenset(("", "?", "None", "none", "-1"))
+# ONNX Runtime writes these for one CPU, with weights in an order that the file doesn't state.
+_FOR_ONE_CPU = "com.microsoft.nchwc"
 
 
 def domain_of(operator: str) -> str | None:
-    return DOMAIN if operator in _OWN else None
+    return DOMAIN if operator in OWN else None
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    """Return a node's operator, with its domain before it unless that is the default or ours."""
+    is_plain = node.domain in ("", "ai.onnx", DOMAIN)
+    return str(node.op_type if is_plain else f"{node.domain}.{node.op_type}")
 
 
 def dtype_name(element_type: int, holder: str) -> str:
@@ -176,7 +41,7 @@ def dtype_name(element_type: int, holder: str) -> str:
         known = element_type in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(element_type).lower() if known else element_type
         raise UnsupportedError(
-            f"{holder} has the type {name}; tvmsched takes bool, integers and float16, 32 and 64"
+            f"{holder} has the type {name}; tvmsched takes bool, integers and real floats"
         )
     return _DTYPES[element_type]
 
@@ -255,11 +120,14 @@ def check(graph: onnx.GraphProto | onnx.FunctionProto, opset: int) -> None:
                 missing[f"{node.op_type} with {name}, which its function lacks"].append(node.name)
         elif node.domain == domain_of(node.op_type):
             continue
-        elif node.domain not in ("", "ai.onnx"):
-            missing[f"{node.domain}.{node.op_type}"].append(node.name)
-        elif (handled := attributes_of(node.op_type, opset)) is None:
-            missing[node.op_type].append(node.name)
-        elif is_obsolete(node.op_type, opset):
+        elif node.domain == _FOR_ONE_CPU:
+            raise UnsupportedError(
+                f"ONNX Runtime optimised it for one kind of CPU ({_FOR_ONE_CPU}): use the original "
+                "file, or save it at the level ORT_ENABLE_EXTENDED"
+            )
+        elif (handled := attributes_of(operator_of(node), opset)) is None:
+            missing[operator_of(node)].append(node.name)
+        elif is_obsolete(operator_of(node), opset):
             missing[f"{node.op_type} of opset {opset}"].append(node.name)
         else:
             for attribute in node.attribute:
@@ -274,3 +142,18 @@ def check(graph: onnx.GraphProto | onnx.FunctionProto, opset: int) -> None:
             f"unsupported operators: {listed}. Export the model with only those in docs/onnx.md, "
             "or supply them with ts.register_op"
         )
+
+
+def spec_of(value: onnx.ValueInfoProto) -> Input:
+    if not value.type.HasField("tensor_type"):
+        raise UnsupportedError(f"input {value.name!r} is no tensor, nor a sequence of tensors")
+    tensor = value.type.tensor_type
+    dtype = dtype_name(tensor.elem_type, f"input {value.name!r}")
+
+    def dimension(size: onnx.TensorShapeProto.Dimension) -> Dimension:
+        if size.HasField("dim_value"):
+            return size.dim_value if size.dim_value >= 0 else None
+        return None if size.dim_param in _ANONYMOUS else str(size.dim_param)
+
+    shape = tuple(map(dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Input(value.name, dtype, shape)

@@ -15,6 +15,7 @@ from tvmsched.runtime.devices import cpu, cuda, dlpack
 from tvmsched.runtime.devices.base import Device, Memory, Place, Stream, wait
 from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan import HOST
+from tvmsched.runtime.plan.dtypes import NARROW
 
 # Kernels may read and write a vector at a time in an array on a GPU.
 _VECTOR_BYTES = 16
@@ -26,9 +27,9 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
         found = np.dtype(str(dtype) if type(dtype).__module__.startswith("tvm") else dtype)
     except TypeError:
         raise InputError(f"{dtype!r} is not a dtype") from None
-    if found.kind not in "biuf" or found.itemsize > 8:
+    if (found.kind not in "biuf" or found.itemsize > 8) and found.name not in NARROW:
         raise InputError(f"an array holds bools, integers or floats, not {found}")
-    return found.newbyteorder("=")
+    return found if found.isnative else found.newbyteorder("=")
 
 
 class Array:

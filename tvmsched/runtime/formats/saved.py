@@ -10,8 +10,8 @@ from typing import IO, Any, Literal
 from tvmsched.errors import ModelError, reason
 from tvmsched.runtime.formats import archive, build
 from tvmsched.runtime.formats.archive import Blob
-from tvmsched.runtime.plan import HOST, Origin, Plan
-from tvmsched.runtime.plan.signature import Input, State
+from tvmsched.runtime.plan import HOST, Origin, Plan, dtypes
+from tvmsched.runtime.plan.signature import Container, Input, State
 
 _KIND = "saved model"
 VERSION = 2
@@ -52,6 +52,10 @@ class Source:
     """Pins may name any of these: every node that the user wrote, needed or not."""
     request: Request = field(default_factory=Request)
     state: tuple[State, ...] = ()
+    containers: tuple[Container, ...] = ()
+    """These inputs and outputs are not tensors, and `inputs` and `outputs` have their parts."""
+    defaults: tuple[Input, ...] = ()
+    """These are constants, except in a call that gives them by name."""
 
 
 def save(path: Path, source: Source, plans: Sequence[Plan]) -> None:
@@ -78,12 +82,18 @@ def write(stream: IO[bytes], source: Source, plans: Sequence[Plan]) -> None:
         "nodes": source.nodes,
         "request": asdict(source.request),
         "state": [state._asdict() for state in source.state],
+        "containers": list(map(asdict, source.containers)),
+        "defaults": list(map(asdict, source.defaults)),
         "build": build.fingerprint(),
         "plans": [
             {"plan": plan, "blobs": list(map(add, data))} for plan, data in map(Plan.encode, plans)
         ],
     }
     archive.write(stream, _KIND, VERSION, content, blobs)
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
 
 
 def load(path: Path) -> tuple[Source, list[Plan]]:
@@ -100,10 +110,9 @@ def read(file: archive.File) -> tuple[Source, list[Plan]]:
         name=file.name,
         language=content["language"],
         program=blobs[content["program"]].read(),
-        inputs=tuple(
-            Input(x["name"], x["dtype"], None if x["shape"] is None else tuple(x["shape"]))
-            for x in content["inputs"]
-        ),
+        inputs=tuple(Input(**_with_tuples(x)) for x in content["inputs"]),
+        containers=tuple(Container(**_with_tuples(x)) for x in content.get("containers", ())),
+        defaults=tuple(Input(**_with_tuples(x)) for x in content.get("defaults", ())),
         outputs=tuple(content["outputs"]),
         weights={name: blobs[number] for name, number in content["weights"].items()},
         nodes=tuple(Origin(*node) for node in content.get("nodes", ())),
@@ -117,4 +126,10 @@ def read(file: archive.File) -> tuple[Source, list[Plan]]:
         ),
     )
     plans = content["plans"] if content["build"] == build.fingerprint() else ()
-    return source, [Plan.decode(x["plan"], [blobs[n].read() for n in x["blobs"]]) for x in plans]
+    plans = [Plan.decode(x["plan"], [blobs[n].read() for n in x["blobs"]]) for x in plans]
+    dtypes.register(
+        x.dtype
+        for each in (source.inputs, source.defaults, *(y.results for y in plans))
+        for x in each
+    )
+    return source, plans

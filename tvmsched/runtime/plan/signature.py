@@ -16,6 +16,7 @@ from tvmsched.runtime.plan.continuation import Subgraph
 from tvmsched.runtime.plan.sizing import Values
 
 Dimension = int | str | None
+OPTIONAL, SEQUENCE = "optional", "sequence"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,28 @@ class Input:
     def __str__(self) -> str:
         sizes = ("...",) if self.shape is None else self.shape
         return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in sizes)}]"
+
+
+@dataclass(frozen=True)
+class Container(Input):
+    """This is an input or an output that is not a tensor. The dtype and the shape are an element's.
+
+    Inside the model it is the tensors that `parts` names.
+    """
+
+    layers: tuple[str, ...]
+    """These are OPTIONAL, SEQUENCE or both, or for a classifier's output "strings" or "maps"."""
+    is_output: bool
+    labels: tuple[int | str, ...] = ()
+
+    @property
+    def parts(self) -> list[str]:
+        own = ["data", "table"] if SEQUENCE in self.layers else ["value"]
+        names = ["flag"] * (OPTIONAL in self.layers) + own
+        return [f"{self.name} ({'output ' * self.is_output}{name})" for name in names]
+
+    def __str__(self) -> str:
+        return " of ".join((*self.layers, *[super().__str__()] * bool(self.dtype)))
 
 
 class State(NamedTuple):
@@ -177,21 +200,26 @@ def likely_shapes(
 
 
 def made_up(spec: Input, shape: Sequence[int], integer: int) -> np.ndarray:
-    if spec.dtype.startswith("float"):
+    if "float" in spec.dtype:
         return np.random.default_rng(0).random(shape).astype(spec.dtype)
     return np.full(shape, 1 if spec.dtype == "bool" else integer, spec.dtype)
 
 
 def check_shapes(inputs: Sequence[Input], shapes: Sequence[Shape]) -> None:
-    seen: dict[str, tuple[int, str]] = {}
     for spec, shape in zip(inputs, shapes, strict=True):
         _check_shape(spec, shape)
+
+
+def check_names(inputs: Sequence[Input], shapes: Sequence[Shape]) -> None:
+    """Refuse unlike sizes of one name. Exporters reuse names, so this only explains a failure."""
+    seen: dict[str, tuple[int, str]] = {}
+    for spec, shape in zip(inputs, shapes, strict=True):
         for name, size in named_sizes(spec, shape):
             first, where = seen.setdefault(name, (size, spec.name))
             if size != first:
                 raise InputError(
                     f"input {spec.name!r} has {name} = {size}, but {where!r} has {name} = {first}: "
-                    "make them agree, or give both shapes in shapes="
+                    "make them agree"
                 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tvmsched.frontends.onnx.definitions.body import Body, defines
+from tvmsched.frontends.onnx.definitions.body import Body, defines, optional
 from tvmsched.frontends.onnx.node import Node
 
 
@@ -20,13 +20,16 @@ def joined_heads(g: Body, x: str) -> str:
 
 @defines("Attention")
 def _attention(g: Body, node: Node, q: str, k: str, v: str, *more: str) -> list[str]:
-    mask, past_keys, past_values, lengths = (*more, *[""] * 4)[:4]
+    mask, past_keys, past_values, lengths = optional(more, 4)
     node.require(bool(past_keys) == bool(past_values), "it needs past keys and values together")
     node.require(not (past_keys and lengths), "it can't take both a past and nonpad_kv_seqlen")
     if is_flat := len(node.shape()) == 3:
         heads = [node.get(f"{x}_num_heads", 0) for x in ("q", "kv", "kv")]
         node.require(min(heads) > 0, "inputs of rank 3 need q_num_heads and kv_num_heads")
         q, k, v = (by_heads(g, x, n) for x, n in zip((q, k, v), heads, strict=True))
+    else:
+        is_given = "q_num_heads" in node.attributes or "kv_num_heads" in node.attributes
+        node.require(node.opset < 25 or not is_given, "inputs of rank 4 have their own heads")
     offset = g.Sub(lengths, g.size(q, 2)) if lengths else None
     if past_keys:
         offset = g.size(past_keys, 2)

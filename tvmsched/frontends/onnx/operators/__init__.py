@@ -14,6 +14,7 @@ from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register th
     resize,
     sampling,
     selection,
+    sequences,
     shapes,
     signal,
     windows,

@@ -1,15 +1,16 @@
-"""This module converts the contractions MatMul, Gemm and Einsum."""
+"""This module converts the contractions MatMul, Gemm and Einsum, and the determinant."""
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections import Counter
 
 from tvm import relax
 from tvm.relax import op
 
-from topi_ext import nn
+from topi_ext import linalg, nn
 from tvmsched.frontends.onnx.node import Node, converts
 
 
@@ -62,3 +63,11 @@ def _einsum(node: Node) -> relax.Expr:
     if len(labels) == 1:
         return node.te(nn.einsum, labels, kept, node[0])
     return functools.reduce(multiply, range(1, len(labels)), (labels[0], node[0]))[1]
+
+
+@converts("Det")
+def _determinant(node: Node) -> relax.Expr:
+    *outer, rows, columns = node.shape()
+    node.require(rows == columns, "its matrices must be square")
+    found, _ = node.te(linalg.determinant, node.reshape(node[0], [math.prod(outer), rows, rows]))
+    return node.reshape(node.cast(found, node.dtype()), outer)

@@ -14,6 +14,7 @@ from topi_ext.math import expm1
 from topi_ext.transform import elementwise
 from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, constant, converts
+from tvmsched.runtime.plan.dtypes import carrier
 
 _VARIADIC = {"Sum": op.add, "Mean": op.add, "Max": op.maximum, "Min": op.minimum}
 
@@ -33,6 +34,23 @@ def _variadic(node: Node) -> relax.Expr:
     combine = _VARIADIC[node.operator]
     result = functools.reduce(lambda a, b: node.emit(combine(a, b)), node.every())
     return op.divide(result, node.scalar(len(node.inputs))) if node.operator == "Mean" else result
+
+
+@converts("Cast", "CastLike")
+def _cast(node: Node) -> relax.Expr:
+    is_like = node.operator == "CastLike"
+    dtype = node.dtype(1) if is_like else support.dtype_name(node.get("to"), str(node))
+    mode = node.get("round_mode", "up")
+    node.require(mode in ("up", "down", "nearest"), f"there is no round_mode {mode!r}")
+    return node.cast(node[0], dtype, saturate=bool(node.get("saturate", 1)), mode=mode)
+
+
+@converts("Require")
+def _require(node: Node) -> relax.Expr | np.ndarray:
+    """Return the first input, and fail the call with `fault` unless all of the second is true."""
+    node.check_range(1, node[1], 1, 1, node.get("fault"))
+    known, _ = node.elements[0], node[0]
+    return known if known is not None and known.dtype == object else node[0]
 
 
 @converts("Identity", "OptionalGetElement")
@@ -172,9 +190,10 @@ def _exact_near_zero(node: Node) -> relax.Expr:
 @converts("BitCast")
 def _bit_cast(node: Node) -> relax.Expr:
     dtype = support.dtype_name(node.get("to"), str(node))
-    stored = "uint8" if dtype == "bool" else dtype
+    stored = "uint8" if dtype == "bool" else carrier(dtype)
     x = node.cast(node[0], "uint8") if node.dtype() == "bool" else node[0]
-    return node.cast(node.te(elementwise, functools.partial(tirx.reinterpret, stored), x), dtype)
+    x = node.te(elementwise, functools.partial(tirx.reinterpret, stored), x)
+    return node.cast(x, dtype) if dtype == "bool" else x
 
 
 @converts("BitShift")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from tvm import ir, relax, te, tirx
+from tvm.relax import op
 from tvm.tirx import Expr
 
 from topi_ext import serial, sizes, transform
@@ -18,7 +19,7 @@ from topi_ext.sizes import Extent
 from topi_ext.transform import Span
 from tvmsched.frontends.onnx.node import Node, constant, converts
 from tvmsched.frontends.onnx.operators.shapes import along
-from tvmsched.graph.graph import shape_of
+from tvmsched.graph.graph import dtype_of, shape_of
 from tvmsched.runtime.plan import OUT_OF_RANGE
 
 _REDUCTIONS: dict[str, serial.Combine] = {
@@ -94,10 +95,12 @@ def scattered(
         shape_of(data),
         math.prod(shape_of(rows)),
     )
-    if reduction not in _REDUCTIONS:
+    if reduction not in (*_REDUCTIONS, "mean"):
         raise node.unsupported(f"reduction {reduction!r}")
     if count == 0 or 0 in shape:
         return data
+    if reduction == "mean":
+        return _mean(node, data, rows, updates, width)
     if data.ty.dtype.dtype == "bool":
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
         given = node.cast(data, "uint8"), node.cast(updates, "uint8")
@@ -107,6 +110,34 @@ def scattered(
     operands = matrix, node.reshape(rows, [count]), node.reshape(given[1], [count, width])
     result = node.reshape(node.te(serial.scatter, *operands, _REDUCTIONS[reduction]), shape)
     return node.cast(result, str(data.ty.dtype.dtype))
+
+
+def _mean(
+    node: Node, data: relax.Expr, rows: relax.Expr, updates: relax.Expr, width: Extent
+) -> relax.Expr:
+    """Return the mean of each element and its updates, summed in a type that can't overflow."""
+    dtype, count = dtype_of(data), math.prod(shape_of(rows))
+    node.require(dtype != "bool", "bools have no mean")
+    wide, height = "float64" if "float" in dtype else "int64", math.prod(shape_of(data)) // width
+    rows = node.reshape(rows, [count])
+
+    def total(start: relax.Expr, terms: relax.Expr) -> relax.Expr:
+        return node.te(serial.scatter, start, rows, terms, tirx.Add)
+
+    ones = (node.formula([n, 1], lambda *_: tirx.const(1, wide)) for n in (height, count))
+    pairs = (data, height), (updates, count)
+    start, terms = (node.reshape(node.cast(x, wide), [n, width]) for x, n in pairs)
+    counts = total(*ones)
+    if wide == "float64":
+        mean = op.divide(total(start, terms), counts)
+    else:  # the quotients and the remainders are summed apart
+        own = take(node, counts, rows)
+        whole, rest = (
+            total(node.emit(f(start, counts)), node.emit(f(terms, own)))
+            for f in (op.floor_divide, op.floor_mod)
+        )
+        mean = op.add(whole, op.floor_divide(rest, counts))
+    return node.reshape(node.cast(mean, dtype), shape_of(data))
 
 
 @converts("Gather")

@@ -45,24 +45,37 @@ def _group_norm(node: Node) -> relax.Expr:
     )
     grouped = node.reshape(node[0], [batch, groups, channels // groups, *space])
     x, _, _ = _standardise(node, grouped, list(range(2, len(space) + 3)))
-    # Before opset 21, a group's channels share their scale and bias.
     scale, bias = (
-        node.reshape(node[i], [groups, int(*node.shape(i)) // groups, *[1] * len(space)])
-        for i in (1, 2)
+        node.reshape(node[i], [groups, channels // groups, *[1] * len(space)]) for i in (1, 2)
     )
     return node.reshape(op.add(op.multiply(x, scale), bias), node.shape())
 
 
 @converts("BatchNormalization")
-def _batch_norm(node: Node) -> relax.Expr:
-    if node.get("training_mode", 0) or any(node.proto.output[1:]) or not node.get("spatial", 1):
-        raise node.unsupported("training statistics: export the model in evaluation mode")
+def _batch_norm(node: Node) -> relax.Expr | list[relax.Expr]:
+    if not node.get("spatial", 1):
+        raise node.unsupported("spatial=0: export the model with a later opset")
     operands, channels = [node.cast(x, node.dtype()) for x in node.every()], node.shape()[1:2]
     node.require(
         all(node.shape(i) == channels for i in range(1, 5)), "it needs a value for each channel"
     )
+    if node.get("training_mode", 0) or (node.opset < 14 and any(node.proto.output[1:])):
+        return _by_the_batch(node, *operands)
     norm = op.nn.batch_norm(*operands, axis=1, epsilon=node.get("epsilon", 1e-5), training=False)
     return ir.TupleGetItem(node.emit(norm), 0)
+
+
+def _by_the_batch(node: Node, x: relax.Expr, *parameters: relax.Expr) -> list[relax.Expr]:
+    """Normalise by the batch's own statistics, and return the running ones as they move on."""
+    (_, channels, *space), momentum = node.shape(), node.get("momentum", 0.9)
+    axes = [0, *range(2, len(space) + 2)]
+    result, mean, _ = _standardise(node, x, axes)
+    variance = op.mean(op.square(op.subtract(x, mean)), axes)
+    scale, bias = (node.reshape(each, [channels, *[1] * len(space)]) for each in parameters[:2])
+    pairs = zip(parameters[2:], (node.reshape(mean, [channels]), variance), strict=True)
+    kept, gained = node.scalar(momentum), node.scalar(1 - momentum)
+    running = [op.add(op.multiply(old, kept), op.multiply(new, gained)) for old, new in pairs]
+    return [op.add(op.multiply(result, scale), bias), *running]
 
 
 def _softmax_axes(node: Node) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import ml_dtypes
 import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
@@ -14,7 +15,7 @@ from topi_ext.math import shared
 from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, converts
 from tvmsched.frontends.onnx.operators.windows import convolve, with_bias
-from tvmsched.graph.graph import dtype_of, shape_of
+from tvmsched.graph.graph import shape_of
 
 # In a group of a convolution, for dot-product instructions to be of use.
 _FEWEST_CHANNELS = 4
@@ -52,9 +53,12 @@ def _centred(node: Node, position: int, zero: int, axis: int, dtype: str) -> rel
 
 
 def _rounded(node: Node, x: relax.Expr, zero: relax.Expr | None, dtype: str) -> relax.Expr:
-    x = node.cast(op.round(x), "float32")
+    x = node.cast(x if "float" in dtype else op.round(x), "float32")
     x = x if zero is None else op.add(*node.aligned(x, node.cast(zero, "float32")))
-    low, high = (tirx.const(x, "float32") for x in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    if "float" in dtype:
+        return node.cast(x, dtype, saturate=bool(node.get("saturate", 1)))
+    limits = ml_dtypes.iinfo(dtype)
+    low, high = (tirx.const(int(x), "float32") for x in (limits.min, limits.max))
 
     def saturate(x: Expr) -> Expr:
         """Clamp to the type's range. A NaN becomes the lowest value, as in ONNX Runtime."""
@@ -71,16 +75,23 @@ def _named_type(node: Node, attribute: str, default: str) -> str:
 def _quantise(node: Node) -> relax.Expr:
     axis, scale_type = node.get("axis", 1), node.dtype(1)
     working = _named_type(node, "precision", scale_type if "float" in scale_type else "float32")
-    x, scale = node.aligned(*(node.cast(x, working) for x in (node[0], _spread(node, 1, 0, axis))))
+    working = "float32" if working.startswith("float8") else working
+    dtype = _named_type(node, "output_dtype", "uint8") if node[2] is None else node.dtype(2)
+    # Rounding the operands and the quotient to the working type is dividing in that type.
+    node.inputs = [x if x is None else node.cast(x, "float32") for x in node.inputs]
+    x, scale = (
+        node.cast(node.cast(x, working), "float32") for x in (node[0], _spread(node, 1, 0, axis))
+    )
     zero = None if node[2] is None else _spread(node, 2, 0, axis)
-    dtype = _named_type(node, "output_dtype", "uint8") if zero is None else dtype_of(zero)
-    return _rounded(node, node.cast(op.divide(x, scale), "float32"), zero, dtype)
+    quotient = node.cast(op.divide(*node.aligned(x, scale)), working)
+    return _rounded(node, node.cast(quotient, "float32"), zero, dtype)
 
 
 @converts("DequantizeLinear")
 def _dequantise(node: Node) -> relax.Expr:
     axis = node.get("axis", 1)
-    x = node.cast(_centred(node, 0, 2, axis, "int32"), "float32")
+    exact = "float32" if "float" in node.dtype() else "int32"
+    x = node.cast(_centred(node, 0, 2, axis, exact), "float32")
     return op.multiply(*node.aligned(x, _spread(node, 1, 0, axis)))
 
 

@@ -60,12 +60,28 @@ def _reduce(node: Node) -> relax.Expr:
     axes = _axes(node)
     working = _working_type(node, needs_float=after is not None)
     x = node.cast(node[0], working)
+    if node.operator == "ReduceMean" and not working.startswith("float"):
+        return _finish(node, node.cast(_integer_mean(node, axes), working), axes)
     result = _over(reduce, before(x) if before else x, axes)
     if node.operator == "ReduceMean":
         count = math.prod(node.shape()[axis] for axis in axes)
-        node.require(count > 0 or working.startswith("float"), "integers have no empty mean")
         result = op.divide(result, node.scalar(count, working))
     return _finish(node, node.cast(after(result) if after else result, node.dtype()), axes)
+
+
+def _integer_mean(node: Node, axes: Sequence[int]) -> relax.Expr:
+    """Return the mean, rounded toward zero, even if the sum would overflow."""
+    node.require(
+        (count := math.prod(node.shape()[i] for i in axes)) > 0, "integers have no empty mean"
+    )
+    wide = "uint64" if node.dtype() == "uint64" else "int64"
+    x, n, zero = node.cast(node[0], wide), node.scalar(count, wide), node.scalar(0, wide)
+    if node.dtype() != wide:
+        return op.divide(_over(op.sum, x, axes), n)
+    whole, rest = (node.emit(_over(op.sum, f(x, n), axes)) for f in (op.floor_divide, op.floor_mod))
+    floor = node.emit(op.add(whole, op.floor_divide(rest, n)))
+    is_below = op.logical_and(op.less(floor, zero), op.greater(op.floor_mod(rest, n), zero))
+    return op.add(floor, op.astype(is_below, wide))
 
 
 @converts("ReduceLogSumExp", knowing=[1])

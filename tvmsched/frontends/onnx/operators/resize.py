@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.tirx import Expr, Select
 
-from topi_ext import sizes, transform
+from topi_ext import expr, sizes, transform
 from topi_ext.sizes import Extent
 from tvmsched.frontends.onnx.node import Node, converts
 from tvmsched.frontends.onnx.operators.indexing import take
 from tvmsched.frontends.onnx.operators.sampling import cubic_weight
 
-_ROUNDING: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda x: tirx.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: tirx.floor(x + 0.5),
-    "floor": tirx.floor,
-    "ceil": tirx.ceil,
-}
+# ONNX Runtime takes a position that is this near to halfway for a tie.
+_TIE = 1e-6
+# A symbolic size that is scaled stays symbolic up to this.
+_LONGEST = 1 << 22
+
+
+def _nearest(x: Expr, mode: str, scale: Expr) -> Expr:
+    low = tirx.floor(x)
+    past = tirx.Sub(tirx.Sub(x, low), _float(0.5))
+    goes_up = {
+        "round_prefer_floor": past > _TIE,
+        "round_prefer_ceil": past >= -_TIE,
+        "floor": tirx.const(False),
+        "ceil": x > low,
+        "by_direction": tirx.all(x > low, scale < 1),
+    }
+    return low.astype("int64") + goes_up[mode].astype("int64")
 
 
 @dataclass(frozen=True)
@@ -30,12 +42,10 @@ class _Axis:
     number: int
     old: Extent
     new: Extent
-    given_scale: float | None
-
-    @property
-    def scale(self) -> float:
-        """Return the scale. Unless a scale was given, this fixes the axis's symbolic sizes."""
-        return self.given_scale or int(self.new) / int(self.old)
+    scale: relax.Expr
+    """This is a float32 scalar, which may be computed."""
+    is_unscaled: bool = False
+    known_scale: float | None = None
 
 
 def _float(value: Extent | float) -> Expr:
@@ -44,37 +54,67 @@ def _float(value: Extent | float) -> Expr:
     return tirx.const(value, "float32") if is_number else transform.size(value).astype("float32")
 
 
+@functools.cache
+def _as_fraction(scale: float) -> tuple[Fraction, int]:
+    """Return a fraction, and the size below which it scales just as float32 arithmetic does."""
+    extents = np.arange(_LONGEST)
+    due = (extents.astype(np.float32) * np.float32(scale)).astype(np.int64)
+
+    def reach(ratio: Fraction) -> int:
+        wrong = np.flatnonzero(extents * ratio.numerator // ratio.denominator != due)
+        return int(wrong[0]) if wrong.size else _LONGEST
+
+    ratios = {Fraction(scale).limit_denominator(1 << bits) for bits in (12, 24)}
+    return max(
+        ((x, reach(x)) for x in sorted(ratios, key=lambda x: x.denominator)), key=lambda x: x[1]
+    )
+
+
 def _scaled(extent: Extent, scale: float) -> Extent:
-    above, below = scale.as_integer_ratio()
-    if not sizes.is_fixed(extent) and above < 256 and extent * above < 1 << 24:
-        return extent * above // below
+    if not sizes.is_fixed(extent) and scale < 1 << 16:
+        if scale == 1:
+            return extent
+        ratio, limit = _as_fraction(scale)
+        if extent < limit:
+            return extent * ratio.numerator // ratio.denominator
     return int(np.float32(int(extent)) * np.float32(scale))
 
 
 def _axes(node: Node) -> list[_Axis]:
-    scales, wanted = node.parameter(1 if node.opset < 11 else 2, "scales"), node.parameter(3)
+    is_computed, wanted = node.operator == "ResizeTo", node.parameter(3)
+    scales = None if is_computed else node.parameter(1 if node.opset < 11 else 2, "scales")
     numbers = list(map(node.axis, node.get("axes") or range(len(node.shape()))))
-    olds, policy = (
-        [node.shape()[i] for i in numbers],
-        node.get("keep_aspect_ratio_policy", "stretch"),
-    )
-    is_valid = len(wanted or scales or ()) == len(olds) and all(
-        x > 0 for x in (*(wanted or scales), *olds)
+    olds = [node.shape()[i] for i in numbers]
+    is_valid = len(wanted or scales or ()) == len(olds) and (
+        all(new >= 0 and (old > 0 or new == 0) for old, new in zip(olds, wanted, strict=True))
+        if wanted
+        else all(x > 0 for x in scales or ())
     )
     node.require(is_valid, f"it can't resize {olds} by {wanted or scales}")
+
+    def by(number: int, old: Extent, new: Extent, scale: float) -> _Axis:
+        return _Axis(number, old, new, node.scalar(scale, "float32"), scale == 1, scale)
+
+    def to(place: int, old: Extent, new: Extent) -> _Axis:
+        if is_computed:
+            return _Axis(numbers[place], old, new, node.formula((), lambda x: x(place), node[2]))
+        ratio = node.formula((), lambda: tirx.Div(_float(new), _float(old)))
+        return _Axis(numbers[place], old, new, ratio, sizes.same(old, new))
+
     if not wanted:
-        scales = [x if isinstance(x, float) else float(int(x)) for x in scales]
-        return list(map(_Axis, numbers, olds, map(_scaled, olds, scales), scales))
-    if policy == "stretch":
-        return list(map(_Axis, numbers, olds, wanted, [None] * len(olds)))
+        given = [x if isinstance(x, float) else float(int(x)) for x in scales or ()]
+        return list(map(by, numbers, olds, map(_scaled, olds, given), given))
+    if (policy := node.get("keep_aspect_ratio_policy", "stretch")) == "stretch" or is_computed:
+        return list(map(to, range(len(olds)), olds, wanted))
     node.require(policy in ("not_larger", "not_smaller"), f"there is no policy {policy!r}")
-    scale = (min if policy == "not_larger" else max)(
-        int(a) / int(b) for a, b in zip(wanted, olds, strict=True)
-    )
-    return [
-        _Axis(i, old, int(int(old) * scale + 0.5), scale)
-        for i, old in zip(numbers, olds, strict=True)
-    ]
+    ratios = list(zip(wanted, olds, strict=True))
+    above, below = ratios[0]
+    for new, old in ratios[1:]:
+        if (new * below < above * old) == (policy == "not_larger"):
+            above, below = new, old
+    scale = node.formula((), lambda: tirx.Div(_float(above), _float(below)))
+    news = [above if old is below else (2 * old * above + below) // (2 * below) for old in olds]
+    return [_Axis(*each, scale) for each in zip(numbers, olds, news, strict=True)]
 
 
 @converts("Resize", knowing=[2, 3])
@@ -82,20 +122,27 @@ def _resize(node: Node) -> relax.Expr:
     mode, is_old, dtype = node.get("mode", "nearest"), node.opset < 11, node.dtype()
     node.require(mode in ("nearest", "linear", "cubic"), f"there is no mode {mode!r}")
     is_crop = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    is_rounded = mode != "nearest" and not dtype.startswith("float")
-    working = "float64" if is_rounded else dtype
+    is_rounded = mode != "nearest" and "float" not in dtype
+    is_wide = dtype == "float64" or "float" not in dtype
+    working = "float64" if is_rounded else dtype if is_wide else "float32"
     result, axes, outside = node.cast(node[0], working), _axes(node), []
     node.ignore(1)  # only a crop has a region
+    news = {axis.number: axis.new for axis in axes}
+    if 0 in (shape := [news.get(i, extent) for i, extent in enumerate(node.shape())]):
+        return node.formula(shape, lambda *_: tirx.const(0, dtype))
     for place, axis in enumerate(axes):
-        if sizes.same(axis.new, axis.old) and axis.given_scale in (1, None) and not is_crop:
+        if axis.is_unscaled and not is_crop:
             continue
         at = _cropped(node, axis, place, len(axes)) if is_crop else _positions(node, axis)
         if mode == "nearest":
-            default = "round_prefer_floor" if not is_old else "floor" if axis.scale >= 1 else "ceil"
-            nearest = node.te(
-                transform.elementwise, _ROUNDING[node.get("nearest_mode", default)], at
+            way = node.get("nearest_mode", "by_direction" if is_old else "round_prefer_floor")
+            nearest = node.formula(
+                [axis.new],
+                lambda x, scale, i, way=way: _nearest(x(i), way, scale()),
+                at,
+                axis.scale,
             )
-            result = take(node, result, node.cast(nearest, "int64"), axis.number)
+            result = take(node, result, nearest, axis.number)
         else:
             result = node.te(
                 transform.interpolate, result, *_taps(node, axis, at, working), axis.number
@@ -117,6 +164,8 @@ def _resize(node: Node) -> relax.Expr:
 
 
 converts("Upsample", knowing=[1])(_resize)
+# Our own form has scales that are computed, and the sizes that they give.
+converts("ResizeTo", knowing=[3])(_resize)
 
 
 def _positions(node: Node, axis: _Axis) -> relax.Expr:
@@ -125,9 +174,8 @@ def _positions(node: Node, axis: _Axis) -> relax.Expr:
         "coordinate_transformation_mode", "asymmetric" if node.opset < 11 else "half_pixel"
     )
 
-    def position(i: Expr) -> Expr:
-        x, old, new = _float(i), _float(axis.old), _float(axis.new)
-        scale = _float(axis.given_scale) if axis.given_scale else tirx.Div(new, old)
+    def position(given: te.Tensor, i: Expr) -> Expr:
+        x, old, new, scale = _float(i), _float(axis.old), _float(axis.new), given()
         centred = (x + 0.5) / scale - 0.5
         choices = {
             "asymmetric": x / scale,
@@ -141,7 +189,7 @@ def _positions(node: Node, axis: _Axis) -> relax.Expr:
             raise node.unsupported(f"coordinate_transformation_mode {mode!r}")
         return choices[mode]
 
-    return node.formula([axis.new], position)
+    return node.formula([axis.new], position, axis.scale)
 
 
 def _cropped(node: Node, axis: _Axis, place: int, count: int) -> relax.Expr:
@@ -158,15 +206,20 @@ def _cropped(node: Node, axis: _Axis, place: int, count: int) -> relax.Expr:
 def _taps(node: Node, axis: _Axis, at: relax.Expr, dtype: str) -> tuple[relax.Expr, relax.Expr]:
     is_cubic = node.get("mode") == "cubic"
     # Against aliasing, the filter widens as the image shrinks.
-    narrowing = min(axis.scale, 1.0) if node.get("antialias", 0) else 1.0
-    reach = math.ceil((1 + is_cubic) / narrowing)
+    widens = bool(node.get("antialias", 0)) and (axis.known_scale or 0) < 1
+    reach = 1 + is_cubic
+    if widens and axis.known_scale:
+        reach = math.ceil(reach / axis.known_scale)
+    elif widens:  # a size that was rounded to the nearest may be half a step over the scale's
+        reach = sizes.maximum(expr.ceil_div(2 * reach * axis.old, 2 * axis.new - 1), reach)
 
     def source(at: te.Tensor, i: Expr, j: Expr) -> Expr:
         return tirx.floor(at(i)).astype("int64") + j + (1 - reach)
 
-    def weight(at: te.Tensor, i: Expr, j: Expr) -> Expr:
+    def weight(at: te.Tensor, scale: te.Tensor, i: Expr, j: Expr) -> Expr:
         where = source(at, i, j)
-        d = tirx.abs(at(i).astype(dtype) - where.astype(dtype)) * tirx.const(narrowing, dtype)
+        d = tirx.abs(at(i).astype(dtype) - where.astype(dtype))
+        d = d * tirx.Min(scale(), _float(1)).astype(dtype) if widens else d
         zero = tirx.const(0, dtype)
         value = (
             cubic_weight(d, node.get("cubic_coeff_a", -0.75)) if is_cubic else tirx.max(1 - d, zero)
@@ -176,7 +229,7 @@ def _taps(node: Node, axis: _Axis, at: relax.Expr, dtype: str) -> tuple[relax.Ex
         return value
 
     shape = axis.new, 2 * reach
-    weights = node.formula(shape, weight, at)
-    if narrowing < 1 or node.get("exclude_outside", 0):
+    weights = node.formula(shape, weight, at, axis.scale)
+    if widens or node.get("exclude_outside", 0):
         weights = op.divide(weights, op.sum(weights, [1], keepdims=True))
     return node.formula(shape, lambda *x: transform.clamp(source(*x), axis.old), at), weights

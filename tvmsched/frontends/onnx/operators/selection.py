@@ -13,7 +13,7 @@ from tvm import relax, te, tirx, topi
 from tvm.relax import op
 from tvm.tirx import Expr
 
-from topi_ext import nms, serial, sizes, transform
+from topi_ext import nms, serial, sizes, transform, trees
 from topi_ext.transform import clamp, size
 from tvmsched.frontends.onnx.node import Node, Prefix, converts
 from tvmsched.frontends.onnx.operators.indexing import scattered, take, take_along
@@ -147,3 +147,8 @@ def _non_max_suppression(node: Node) -> Prefix | np.ndarray:
         return tirx.Select(j < 1, image, tirx.Select(j < 2, kind, kept(at)))
 
     return Prefix(node.formula([rows * most, 3], triple, kept, positions), count)
+
+
+@converts("Descend")
+def _descend(node: Node) -> relax.Expr:
+    return node.te(trees.descend, *node.every())

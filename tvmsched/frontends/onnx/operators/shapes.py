@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.tirx import Expr
 
@@ -21,6 +21,8 @@ from tvmsched.graph.graph import shape_of
 
 # Exporters write a huge bound for "to the end".
 _FAR = (1 << 31) - 1
+# Up to this many parts of a Split are read in place, each by code of its own.
+_MOST_VIEWS = 16
 
 
 @converts("Constant")
@@ -49,14 +51,15 @@ def _has_element(node: Node) -> np.ndarray:
 @converts("ConstantOfShape", knowing=[0])
 def _constant_of_shape(node: Node) -> relax.Expr:
     value = support.to_array(node.get("value")) if node.attributes else np.zeros(1, np.float32)
-    return node.formula(node.parameter(0), lambda x, *_: x(), constant(value.reshape(())))
+    bits = node.formula(node.parameter(0), lambda x, *_: x(), node.constant(value.reshape(())))
+    return node.builder.retyped(bits, value.dtype.name)
 
 
 @converts("EyeLike")
 def _eye_like(node: Node) -> relax.Expr:
     dtype = support.dtype_name(node.get("dtype"), str(node)) if node.get("dtype") else node.dtype()
     diagonal = transform.size(node.get("k", 0))
-    return node.formula(node.shape(), lambda i, j: tirx.EQ(j - i, diagonal).astype(dtype))
+    return node.cast(node.formula(node.shape(), lambda i, j: tirx.EQ(j - i, diagonal)), dtype)
 
 
 @converts("Range", knowing=[0, 1, 2])
@@ -64,12 +67,14 @@ def _range(node: Node) -> relax.Expr:
     start, limit, delta = bounds = [node.number(i) for i in range(3)]
     dtype = node.dtype()
     node.require(delta != 0, "its step is 0")
+    is_finite = all(not isinstance(x, float) or math.isfinite(x) for x in bounds)
+    node.require(is_finite, f"its bounds {bounds} are not finite")
     if all(not isinstance(x, float) or x.is_integer() for x in bounds):
         start, limit, delta = (int(x) if isinstance(x, float) else x for x in bounds)
         count = -((start - limit) // delta)
     else:
         start, limit, delta = (x if sizes.is_fixed(x) else int(x) for x in bounds)
-        count = math.ceil(np.array(limit - start, dtype) / np.array(delta, dtype))
+        count = math.ceil((limit - start) / delta)  # in float64, as ONNX Runtime has it
     first, step = (
         tirx.const(x, dtype) if sizes.is_fixed(x) else transform.size(x).astype(dtype)
         for x in (start, delta)
@@ -207,7 +212,16 @@ def _split(node: Node) -> list[relax.Expr]:
     is_whole = sum(parts) == extent and all(part >= 0 for part in parts)
     node.require(is_whole, f"parts {parts} don't make up {extent}")
     pairs = zip(parts, itertools.accumulate(parts, initial=0), strict=False)
-    return [along(node, node[0], {axis: Span(*pair)}) for pair in pairs]
+    if count <= _MOST_VIEWS or not sizes.is_fixed(*parts):
+        return [along(node, node[0], {axis: Span(*pair)}) for pair in pairs]
+
+    def element(x: te.Tensor, span: te.Tensor, *at: Expr) -> Expr:
+        return x(*at[:axis], at[axis] + span(1), *at[axis + 1 :])
+
+    # With its start in memory and not in its code, a part shares its kernels with the others.
+    before, after = node.shape()[:axis], node.shape()[axis + 1 :]
+    spans = ((pair[0], constant(np.array(pair, np.int64))) for pair in pairs)
+    return [node.formula([*before, n, *after], element, node[0], span) for n, span in spans]
 
 
 @converts("Trilu")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm import relax, te, tirx
 from tvm.relax import op
@@ -52,7 +53,11 @@ def _windows(node: Node, kernel: Sequence[int]) -> list[nn.Window]:
         if node.get("ceil_mode", 0):
             up = sizes.minimum((room - 1) // stride + 2, (extent + before - 1) // stride + 1)
             positions = sizes.maximum(positions, up)
-        node.require(positions > 0, f"its window of {span} is larger than its input {node.shape()}")
+        # ONNX Runtime divides toward zero, so a pool's one window may pass its input by a little.
+        if is_pool := "Pool" in node.operator:
+            positions = positions if room >= 0 else sizes.maximum(positions, 1 - -room // stride)
+        is_valid = positions > 0 or (is_pool and positions == 0)
+        node.require(is_valid, f"its window of {span} is larger than its input {node.shape()}")
         windows.append(nn.Window(kernel[i], stride, dilations[i], before, after, positions))
     return windows
 
@@ -151,6 +156,10 @@ def _average_pool(node: Node) -> relax.Expr:
     if count_padding and any(w.dilation > 1 and w.reach > w.before + n + w.after for w, n in spans):
         # ONNX's test data counts the overhang, and ONNX Runtime doesn't.
         raise node.unsupported("count_include_pad on a dilated window that passes the padding")
+    if count_padding and node.opset < 19 and not node.get("ceil_mode", 0):
+        # There ONNX Runtime counts the whole of a window that is larger than the input.
+        pairs = zip(windows, node.shape()[2:], strict=True)
+        windows = [replace(w, after=w.reach - w.before - n) for w, n in pairs]
     return node.te(nn.average_pool, node[0], windows, count_padding=count_padding)
 
 
