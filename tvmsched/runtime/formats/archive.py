@@ -6,6 +6,7 @@ docs/formats.md specifies it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -125,18 +126,29 @@ class Spool:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all. Where it can, it has no name until then."""
+    """Write a file that appears whole or not at all. Where it can, it has no name until then.
+
+    It takes the permissions of the file that it replaces, and is private until it has them.
+    """
     path = Path(os.path.realpath(path))
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+    old = path.stat() if path.exists() else None
+    mode = 0o600 if old else 0o666
     try:
         with contextlib.ExitStack() as stack:
             try:
                 handles = os.open("/proc/self/fd", os.O_RDONLY)
                 stack.callback(os.close, handles)
-                unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+                unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode)
             except (OSError, AttributeError):
                 unnamed = None
-            stream = stack.enter_context(open(partial if unnamed is None else unnamed, "xb"))
+            create, where = (
+                functools.partial(os.open, mode=mode),
+                partial if unnamed is None else unnamed,
+            )
+            stream = stack.enter_context(open(where, "xb", opener=create))
+            if old:
+                _inherit(stream.fileno(), old)
             yield stream
             stream.flush()
             if durable:
@@ -147,6 +159,16 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _inherit(descriptor: int, old: os.stat_result) -> None:
+    mode = old.st_mode & 0o777
+    try:
+        os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    except OSError:  # what the old group could do is not for another to do
+        mode &= ~stat.S_IRWXG
+    with contextlib.suppress(OSError):  # some file systems have no permissions
+        os.fchmod(descriptor, mode)
 
 
 @contextlib.contextmanager
