@@ -3,6 +3,9 @@
 Where TOPI's definition is right, it is TOPI's.
 """
 
+import tvmsched.errors  # noqa: F401  (with no home directory, TOPI can't be imported before this)
+
+# isort: split
 from tvm.topi import (
     add,
     broadcast_to,

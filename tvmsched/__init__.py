@@ -7,6 +7,7 @@ model = ts.compile("resnet50.onnx")
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from tvmsched.errors import (
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
     from tvmsched.runtime.devices import context, device, devices
     from tvmsched.runtime.devices.arrays import Array, array, empty
     from tvmsched.runtime.devices.base import Device
+
+# TVM and pyopencl can't be imported with nowhere to cache, so lend them a folder until exit.
+if os.path.expanduser("~") == "~" and not os.environ.get("XDG_CACHE_HOME"):
+    _caches = importlib.import_module("tempfile").TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["XDG_CACHE_HOME"] = _caches.name
 
 __version__ = "0.1.0"
 __all__ = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,7 +38,7 @@ def read_inputs(words: Sequence[str], specs: Sequence[Input]) -> dict[str, np.nd
         name = next((name for name in names if word.startswith(name + "=")), None)
         if name is None and "=" in word and not Path(word).exists():
             raise unknown_name(word.partition("=")[0], names)
-        path = Path(word if name is None else word[len(name) + 1 :]).expanduser()
+        path = Path(os.path.expanduser(word if name is None else word[len(name) + 1 :]))
         loaded = _load(path)
         if isinstance(loaded, np.ndarray):
             loaded = {"arr_0": loaded}

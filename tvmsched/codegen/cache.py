@@ -28,8 +28,13 @@ _held: dict[Path, int] = {}
 
 
 def folder() -> Path:
+    """Return the cache's folder. For one in a home that is unknown, every entry is a miss."""
     chosen = os.environ.get("TVMSCHED_CACHE_DIR")
-    path = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("tvmsched")
+    try:
+        path = Path(chosen) if chosen else platformdirs.user_cache_path("tvmsched")
+        path = path.expanduser()
+    except RuntimeError:
+        return Path(os.devnull)
     with contextlib.suppress(OSError):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path

@@ -5,7 +5,7 @@ import pytest
 
 import tvmsched as ts
 from schedules import hardware
-from tests.nets import Net, assert_close, reference, small_cnn
+from tests.nets import Net, assert_close, python, reference, small_cnn
 from tvmsched.codegen import cache
 from tvmsched.compiler import pipeline
 from tvmsched.runtime.formats import build
@@ -28,6 +28,27 @@ def test_other_weights_reuse_the_code_but_not_the_numbers(cache_dir, builds):
     _check(seed=0)
     _check(seed=1)
     assert len(builds) == 1
+
+
+def test_with_no_home_directory_the_cache_lasts_for_the_process(tmp_path):
+    script = """
+        import os, pwd, sys
+        pwd.getpwuid = {}.__getitem__
+        for name in ("HOME", "XDG_CACHE_HOME", "TVMSCHED_CACHE_DIR"):
+            os.environ.pop(name, None)
+        import topi_ext, tvmsched as ts
+        from tests.nets import Net
+
+        net = Net()
+        y = net.MatMul(net.input(net.random(2, 64)), net.weight(64, 64))
+        for device in ["cpu", "opencl"][: 1 + ts.device("opencl").exist]:
+            net.check(y, devices=[device], fallback=None)
+        os.environ["TVMSCHED_CACHE_DIR"] = "~/cache"
+        net.check(y)
+    """
+    python(script, TMPDIR=str(tmp_path))
+    assert not list(tmp_path.rglob("*.tvmc"))
+    assert not os.path.exists("~")
 
 
 def test_constants_in_the_code_are_in_the_key(cache_dir):
