@@ -216,7 +216,7 @@ class Session:
                     else layout.state_capacity(size)
                 )
                 room = max(size, min(roomy, machine.limits(device).largest_buffer))
-            own = self._resources.allocate(device, room)
+            own = self._resources.allocate(device, room, f"the state {name!r}")
         value = Array(
             shape, result.dtype, machine.devices[device], machine.stream(device), own.handle.memory
         )

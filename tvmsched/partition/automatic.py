@@ -56,6 +56,8 @@ class Optimiser:
         self._budgets = placer.constraints.request.budgets
         self._capacity = dict(self._budgets)
         self._tries: defaultdict[str, int] = defaultdict(int)
+        self._needed: dict[str, int] = {}
+        """This is what each device would have held under the last decision that didn't fit."""
         self._chosen: list[str] = []
         self._names: list[str] = []
         self._options: list[tuple[str, ...]] = []
@@ -133,23 +135,30 @@ class Optimiser:
         used = dict(zip(problem.devices, problem.used(chosen), strict=True))
         decided: dict[Origin, tuple[str, str]] = {}
         spilled: defaultdict[str, list[str]] = defaultdict(list)
+        whys: dict[str, str] = {}
         # A node that is in several pieces goes with its largest.
         for i, piece in sorted(enumerate(self._pieces), key=lambda pair: -sum(pair[1].work)):
             if self._chosen[i] not in self._options[i]:
                 for device in self._options[i]:
                     spilled[device] += [node.name for node in piece.origins if node not in decided]
+                    whys.setdefault(device, self._why_spilled(piece, device, used.get(device, 0)))
             elif len(self._options[i]) > 1:
                 reason = moved if chosen[i] != serial[i] else self._reason(i, used)
                 decided = dict.fromkeys(piece.origins, (self._chosen[i], reason)) | decided
         faults = [
-            Fault(
-                x, "budget", f"{x} has no room in its budget of {self._budgets[x]:,}", tuple(nodes)
-            )
-            for x, nodes in spilled.items()
-            if nodes
+            Fault(x, "budget", whys[x], tuple(nodes)) for x, nodes in spilled.items() if nodes
         ]
         placer = Placer(self._constraints, (*self._placer.faults, *faults), decided)
         return Decision(placer, self._remarks(cautious, serial, bound))
+
+    def _why_spilled(self, piece: Piece, device: str, used: float) -> str:
+        most, own = self._budgets[device], piece.weight_bytes + self._in_hand(piece)
+        needed = own if own > most else max(own + int(used), self._needed.get(device, 0))
+        short = f"{needed - most:,} too many" if needed > most else "and the rest take its room"
+        return (
+            f"{device} has no room in its budget of {most:,} for {piece.anchor.name!r}: "
+            f"with that it would hold {needed:,} bytes, {short}"
+        )
 
     def _reason(self, i: int, used: Mapping[str, float]) -> str:
         own, costs = self._chosen[i], self._costs[i]
@@ -197,7 +206,7 @@ class Optimiser:
         movable = self.movable(device)
         if not movable:
             raise self._no_room(device, needed, [self._pieces[i] for i in there])
-        excess = needed - self._budgets[device]
+        excess, self._needed[device] = needed - self._budgets[device], needed
         weights, spare = (sum(self._pieces[i].weight_bytes for i in x) for x in (there, movable))
         self._tries[device] += 1
         if spare >= excess and self._tries[device] <= _TRIES_AT_WEIGHTS:
@@ -215,7 +224,12 @@ class Optimiser:
             why = f"the pin {', '.join(map(repr, patterns[:3]))}" + " and others" * (
                 len(patterns) > 3
             )
+        most, weights = self._budgets[device], sum(x.weight_bytes for x in pieces)
+        nodes = [x for x in pieces if x.origins]
+        largest = sorted(nodes, key=lambda x: -x.weight_bytes - self._in_hand(x))[:3]
+        names = ", ".join(repr(x.anchor.name) for x in largest) or "the inputs and outputs"
         return DeviceError(
-            f"{device} needs {needed:,} bytes for {why}, which doesn't fit its budget of "
-            f"{self._budgets[device]:,}: raise it{', or unpin' * bool(patterns)}"
+            f"{device} needs {needed:,} bytes for {why} (above all {names}; {weights:,} are "
+            f"weights), which doesn't fit its budget of {most:,}, by {needed - most:,}: "
+            f"raise it{', or unpin' * bool(patterns)}"
         )

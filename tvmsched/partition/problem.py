@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -128,7 +128,7 @@ class Problem:
             if not fits(math.fsum(task.size for task in bound), room):
                 raise self.no_room(devices, bound)
 
-    def no_room(self, devices: Iterable[int], tasks: Sequence[Task]) -> DeviceError:
+    def no_room(self, devices: Collection[int], tasks: Sequence[Task]) -> DeviceError:
         def names(some: Sequence[Task]) -> str:
             largest = sorted(some, key=lambda task: -task.size)
             more = f" and {len(some) - 3} more" * (len(some) > 3)
@@ -139,9 +139,13 @@ class Problem:
         others = [task for task in tasks if task.name not in self.pin and task.size]
         causes = [f"pinned there: {names(pinned)}"] * bool(pinned)
         causes += [f"with nowhere else to go: {names(others)}"] * bool(others)
+        needed = math.fsum(task.size for task in tasks)
+        rooms = [self.capacity[d] for d in devices]
+        excess = needed - (max(rooms) if len(tasks) == 1 else math.fsum(rooms))
+        short = f"by {excess:,.12g}" if excess > 0 else "however it is divided"
         return DeviceError(
-            f"{math.fsum(task.size for task in tasks):,.12g} doesn't fit the budget of "
-            f"{' and '.join(budgets)} ({'; '.join(causes)}): raise it{', or unpin' * bool(pinned)}"
+            f"a total size of {needed:,.12g} doesn't fit the budget of {' and '.join(budgets)} "
+            f"({'; '.join(causes)}), {short}: raise it{', or unpin' * bool(pinned)}"
         )
 
     def moving(self, task: int, chosen: Sequence[int]) -> float:

@@ -117,13 +117,13 @@ def test_large_activations_stay_off_a_small_device():
     [
         (
             {"pin": {"a[012]": "cpu:1"}, "memory": {"cpu:1": 2 * LAYER}},
-            r"cpu:1.*pinned there: 'a0'",
+            r"cpu:1.*pinned there: 'a0'.*by 262,144:",
         ),
         (
             {"pin": {"a[012]": "cpu:1"}, "memory": {"cpu:1": 3 * LAYER}},
-            r"the pin 'a\[012\]'.*786,432",
+            r"the pin 'a\[012\]'.*above all 'a.*budget of 786,432, by [1-9]",
         ),
-        ({"memory": {"cpu": LAYER}}, "budget of cpu:0"),
+        ({"memory": {"cpu": LAYER}}, "budget of cpu:0.*by 1,310,720:"),
         ({"devices": ["cpu:1"], "memory": {"cpu:1": LAYER}, "fallback": None}, "budget of cpu:1"),
     ],
 )
@@ -135,7 +135,8 @@ def test_no_room_names_the_budget_and_the_pins(options, message):
 
 def test_what_fits_none_of_its_devices_falls_back():
     net, y = chain()
-    with pytest.warns(ts.FallbackWarning, match="cpu:1 has no room in its budget"):
+    message = r"cpu:1 has no room in its budget of 786,432 for 'a\d'.* [1-9][\d,]+ too many"
+    with pytest.warns(ts.FallbackWarning, match=message):
         model = net.check(y, devices=["cpu:1"], memory={"cpu:1": 3 * LAYER})
     assert sorted(devices_of(model).values()) == ["cpu:0"] * 4 + ["cpu:1"] * 2
 

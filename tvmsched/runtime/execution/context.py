@@ -88,7 +88,7 @@ class DeviceContext:
         sizes = [self._plan.buffers[b].size for b in missing]
         *starts, total = itertools.accumulate(map(layout.aligned, sizes), initial=0)
         is_kept = is_cpu(self.name) and self.holdings.budget is None
-        own = self.holdings.allocate(self.stream, total) if is_kept else None
+        own = self.holdings.allocate(self.stream, total, "weights") if is_kept else None
         block = own.handle.memory if own else memory.allocate(total)
         places = {b: Place(block, *x) for b, *x in zip(missing, starts, sizes, strict=True)}
         ready = {b: held.handle for b, held in self.constants.items() if own}
@@ -96,7 +96,7 @@ class DeviceContext:
         return [Held(x, own) if own else self._uploaded(x) for x in places.values()]
 
     def _uploaded(self, source: Place) -> Held:
-        target = self.holdings.allocate(self.stream, source.size)
+        target = self.holdings.allocate(self.stream, source.size, "weights")
         with Blame(self.name, "memory"):
             wait(self.stream.upload(target.handle, cpu.view(source)) if source.size else None)
         return target

@@ -42,12 +42,25 @@ class Resources:
         self.workspaces = Workspaces(has_budget=bool(budgets))
         self.draws = itertools.count(1)
 
-    def allocate(self, device: str, size: int) -> Held:
+    def allocate(self, device: str, size: int, what: str) -> Held:
         """Return memory that counts against the device's budget. Idle arenas make way for it."""
         holdings, stream = self.holdings[device], self.machine.stream(device)
         if holdings.budget is not None and holdings.held + size > holdings.budget:
             self.workspaces.clear()
-        return holdings.allocate(stream, size)
+        return holdings.allocate(stream, size, what)
+
+    def reconnect(self, devices: Sequence[str]) -> bool:
+        """Start afresh on those that answer again, and return whether any does.
+
+        If so, no earlier executor may be used.
+        """
+        if not (back := [name for name in devices if self.machine.reconnect(name)]):
+            return False
+        self.holdings = self.holdings | {x: Holdings(x, self.holdings[x].budget) for x in back}
+        # Calls in flight will return their workspaces, with the lost arenas, to the old set.
+        self.workspaces.clear()
+        self.workspaces = Workspaces(has_budget=any(x.budget for x in self.holdings.values()))
+        return True
 
 
 class Executor:

@@ -38,13 +38,14 @@ class Holdings:
         with self._lock:
             return sum(self._sizes.values())
 
-    def allocate(self, stream: Stream, size: int) -> Held:
+    def allocate(self, stream: Stream, size: int, what: str) -> Held:
         """Return a place that counts against the budget for as long as the result is kept."""
         with self._lock:
             if self.budget is not None and self.held + size > self.budget:
                 raise OverBudgetError(
-                    f"{self.device} holds {self.held:,} bytes, and {size:,} more would pass its "
-                    f"budget of {self.budget:,}"
+                    f"{self.device} needs {size:,} bytes for {what} beside the {self.held:,} that "
+                    f"it holds, which is {self.held + size - self.budget:,} over its budget of "
+                    f"{self.budget:,}: raise it"
                 )
             with Blame(self.device, "memory"):
                 self._sizes[owner := Held(Place(stream.allocate(size), 0, size))] = size

@@ -126,7 +126,9 @@ class Workspace:
             context, block = routed.contexts[name], routed.contexts[name].limits.largest_buffer
             if name not in self._arenas:
                 pieces = (min(block, size - at) for at in range(0, size, block))
-                self._arenas[name] = [context.holdings.allocate(context.stream, x) for x in pieces]
+                self._arenas[name] = [
+                    context.holdings.allocate(context.stream, x, "activations") for x in pieces
+                ]
             blocks = [held.handle.memory for held in self._arenas[name]]
             for b, at in offsets.items():
                 places[b] = Place(
