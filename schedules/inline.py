@@ -76,7 +76,7 @@ class Inliner(Translator):
         axes, limits = self._open(node.axis, values := dict(values))
 
         # Sums of half floats lose too much if they accumulate in half floats.
-        widen = expr.dtype_of(node) == "float16" and is_plain_addition(combiner.result[0])
+        widen = expr.dtype_of(node).endswith("float16") and is_plain_addition(combiner.result[0])
         if widen:
             identities = [identities[0].astype("float32")]
 

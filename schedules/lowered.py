@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,9 @@ from tvm.tirx import Expr, Stmt, Var
 from schedules.loops import Loops
 from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
+
+_TYPES = re.compile("bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16")
+_TYPED = (tirx.Cast, tirx.IntImm, tirx.FloatImm, ir.TensorLoad)
 
 HAND_WRITTEN = "extern_scope"
 """This attribute marks the loops of a `te.extern`."""
@@ -56,6 +60,23 @@ def product(sizes: Sequence[Expr]) -> Expr:
     return functools.reduce(operator.mul, sizes, expr.index(1))
 
 
+def _check_types(code: object, where: str) -> None:
+    """Refuse loops or formulas that hold a number of a type for which there is no code."""
+    found: list[str] = []
+    kinds = [(kind, lambda x: found.append(expr.dtype_of(x))) for kind in _TYPED]
+    tvm_ffi.structural_walk(code, kinds)
+    for dtype in set(found):
+        _check_type(re.sub(r"(?<!bfloat16)x\d+$", "", dtype), where)
+
+
+def _check_type(dtype: str, where: str) -> None:
+    if not _TYPES.fullmatch(dtype):
+        raise ScheduleError(
+            f"{where} has the type {dtype}, which operators lack: use bool, an integer of 8, 16, "
+            "32 or 64 bits, float16, bfloat16, float32 or float64"
+        )
+
+
 class Parameters:
     """This class checks a function's arguments, and declares a buffer for each tensor."""
 
@@ -77,6 +98,9 @@ class Parameters:
             elif isinstance(arg, Var) and ir.is_prim_var(arg):
                 if any(each.var.same_as(self._symbol(arg)) for each in self.list):
                     raise ScheduleError(f"{arg.name} is in the arguments twice")
+                _check_type(expr.dtype_of(arg), arg.name)
+                if expr.dtype_of(arg) == "bfloat16":
+                    raise ScheduleError(f"the scalar {arg.name} can't be bfloat16: use float32")
                 self.list.append(Parameter(arg.name, self._symbol(arg), expr.dtype_of(arg)))
             else:
                 raise ScheduleError(f"an argument must be a tensor or a te.var, not {arg!r}")
@@ -101,6 +125,7 @@ class Parameters:
 
     def _add_tensor(self, tensor: te.Tensor, like: Var | None) -> None:
         dtype, key = str(tensor.dtype.dtype), tensors.key(tensor)
+        _check_type(dtype, tensor.name)
         if key in self.buffers:
             raise ScheduleError(f"{tensor.name} is in the arguments twice")
         shapes = [tuple(map(self._widen, tensor.shape))]
@@ -123,6 +148,8 @@ class Parameters:
     def require(self, outputs: Sequence[te.Tensor], everything: Sequence[te.Tensor]) -> None:
         """Check that all inputs and outputs are arguments, and that none is computed elsewhere."""
         for tensor in everything:
+            _check_type(str(tensor.dtype.dtype), tensor.name)
+            _check_types(getattr(tensor.op, "body", None), tensor.name)
             if isinstance(tensor.op, te.PlaceholderOp) and tensors.key(tensor) not in self.buffers:
                 raise ScheduleError(f"the input {tensor.name} is missing from the arguments")
         given = {op for op, _ in self.buffers}

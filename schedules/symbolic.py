@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import tvm_ffi
 from tvm import te, tirx
 from tvm.tirx import Expr, Stmt
 
+from schedules import divisions
 from schedules.loops import Loops
 from schedules.lowered import Parameters
 from schedules.stages.schedule import as_tensors
@@ -52,14 +52,14 @@ def define(body: Stmt, parameters: Parameters, *, is_cpu: bool) -> Stmt:
 
     def atom(number: int) -> Expr:
         if number in leaves:
-            return expr.rewrite(leaves[number], read)
+            return divisions.defined(expr.rewrite(leaves[number], read), lambda _: None)
         return getattr(tirx, known.atoms[number].name)(*map(value, known.atoms[number].operands))
 
     def value(terms: Polynomial) -> Expr:
         parts = (math.prod(map(atom, m), start=expr.index(c)) for m, c in terms.items())
         return sum(parts, expr.index(0))
 
-    body = tvm_ffi.structural_map(body, [(kind, _never_by_zero) for kind in expr.DIVISIONS])
+    body = divisions.defined(body, _never_zero)
     for var in sizes.variables(body):
         if var not in given and var not in parameters.symbols:
             # TVM takes exponential time on formulas that it can see, but a cell hides one.
@@ -69,10 +69,9 @@ def define(body: Stmt, parameters: Parameters, *, is_cpu: bool) -> Stmt:
     return loops.finish()
 
 
-def _never_by_zero(node: Expr) -> Expr:
+def _never_zero(divisor: Expr) -> Expr | None:
     """Divide by 1 in place of a size of 0, since a test may have moved out of an empty loop."""
-    size = sizes.from_tir(node.b) if expr.dtype_of(node) == expr.INDEX else None
-    if size is None or sizes.is_fixed(size):
-        return node
-    is_negative = sizes.minimum(sizes.maximum(-size, 0), 1)
-    return type(node)(node.a, expr.index(sizes.maximum(size, 1) + is_negative * (size - 1)))
+    size = sizes.from_tir(divisor)
+    if size is None or sizes.is_fixed(size) or not sizes.at_least(size, 0):
+        return None
+    return expr.index(sizes.maximum(size, 1))

@@ -6,7 +6,6 @@ import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import tvm_ffi
 from tvm import ir, te, tirx
 from tvm.tirx import Expr, Var
@@ -127,7 +126,6 @@ def _counts_positions(node: Expr) -> bool:
 def exact_identity(identity: Expr) -> Expr:
     """Return an infinity for TVM's finite start of a maximum or minimum, which would hide one."""
     dtype = expr.dtype_of(identity)
-    is_ieee = type(identity) is tirx.FloatImm and dtype.startswith("float")
-    if is_ieee and abs(identity.value) == float(np.finfo(dtype).max):
+    if type(identity) is tirx.FloatImm and abs(identity.value) == tirx.max_value(dtype).value:
         return tirx.FloatImm(dtype, math.copysign(math.inf, identity.value))
     return identity

@@ -38,7 +38,7 @@ def shortcut(nest: Nest) -> tuple[list[Nest], Nest] | None:
 
 def _is_extremum(reduction: Reduction) -> bool:
     (update, *others), start = reduction.updates, reduction.identities[0]
-    if others or type(update) is not tirx.Select or expr.dtype_of(update) == "float16":
+    if others or type(update) is not tirx.Select or expr.dtype_of(update).endswith("float16"):
         return False
     pick = update.false_value
     return (

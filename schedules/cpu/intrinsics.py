@@ -41,6 +41,8 @@ def lower_maths(nest: Nest) -> Nest:
 
 def _native(node: Expr) -> Expr | None:
     kind = type(node)
+    if expr.dtype_of(node) == "bfloat16":  # it is yet to be widened
+        return None
     if kind is tirx.Max or kind is tirx.Min:
         return math.native_extremum(kind, node.a, node.b)
     if kind is tirx.Mul and expr.dtype_of(node) != "float16":
@@ -50,7 +52,11 @@ def _native(node: Expr) -> Expr | None:
 
 def functions(root: Expr) -> Expr:
     """Return `root` with each call of a maths function in its better form."""
-    node = expr.rebuild(root, list(map(functions, expr.children(root))))
+    return function(expr.rebuild(root, list(map(functions, expr.children(root)))))
+
+
+def function(node: Expr) -> Expr:
+    """Do as `functions` does, but leave the node's operands as they are."""
     better = _function(node) if type(node) is ir.Call else None
     return node if better is None else better
 
@@ -58,7 +64,8 @@ def functions(root: Expr) -> Expr:
 def _function(call: ir.Call) -> Expr | None:
     """Return a better form for a call of a maths function, if there is one."""
     is_maths = call.op.name not in _NOT_MATHS and call.args and expr.is_float(call.args[-1])
-    return _call(call.op, list(call.args), expr.dtype_of(call)) if is_maths else None
+    dtype = expr.dtype_of(call)
+    return _call(call.op, list(call.args), dtype) if is_maths and dtype != "bfloat16" else None
 
 
 def fenced(product: Expr) -> Expr:

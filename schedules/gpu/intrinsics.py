@@ -51,9 +51,9 @@ def rounded(node: Expr, kind: str) -> Expr | None:
     A square or a cube is such a product too.
     """
     dtype = expr.dtype_of(node)
-    if expr.is_call(node, "tirx.pow") and dtype != "float16":
+    if expr.is_call(node, "tirx.pow") and not dtype.endswith("float16"):
         return math.small_power(node.args[0], node.args[1], lambda x: rounded(x, kind))
-    if type(node) is not tirx.Mul or dtype == "float16":
+    if type(node) is not tirx.Mul or dtype.endswith("float16"):
         return None
     if kind == "cuda":
         name = "__fmul_rn" if dtype == "float32" else "__dmul_rn"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm import te, tirx
 from tvm.tirx import Expr, ForKind, Var
 
-from schedules import ieee
+from schedules import divisions, ieee
 from schedules.gpu.combine import by_tree
 from schedules.loops import Loops
 from schedules.lowered import Lowered, Parameters, product
@@ -33,7 +33,17 @@ def lower(
     everything = [x for stage in schedule.stages for x in as_tensors(stage._origin)]
     parameters.require(schedule._outputs, everything)
     writer = _Writer(schedule, parameters)
-    return parameters.finish(name, writer.loops.finish())
+    lengths = {x for each in parameters.list for shape in each.sizes for x in shape}
+    lengths = {x for x in lengths if type(x) is Var}
+
+    def never_zero(divisor: Expr) -> Expr | None:
+        parts = expr.walk(divisor)
+        is_size = all(
+            type(x) is tirx.Mul or x in lengths or (expr.constant(x) or 0) > 0 for x in parts
+        )
+        return tirx.max(divisor, 1) if is_size else None
+
+    return parameters.finish(name, divisions.defined(writer.loops.finish(), never_zero))
 
 
 @dataclass(frozen=True)
@@ -163,6 +173,9 @@ class _Writer:
                 running = [expr.load(*place) for place in places]
                 store(places, reduction.combine(running, list(map(formula, node.source))))
 
+        def copy(places: Sequence[tuple[Var, Expr]], sources: Sequence[tuple[Var, Expr]]) -> None:
+            store(places, [expr.load(*source) for source in sources])
+
         first = next(i for i, loop in enumerate(placed.loops) if loop.reduces)
         outer, inner = placed.loops[:first], placed.loops[first:]
         reducing = {loop.var for loop in inner if loop.reduces}
@@ -172,8 +185,12 @@ class _Writer:
             spatial = [test for test in pending if not expr.variables(test) & reducing]
             others = [loop for loop in inner if not loop.reduces]
             if not across:
-                self._nest(others, spatial, lambda: store(slots(), identities), attach=False)
-                self._nest(inner, pending, lambda: update(slots()))
+                is_narrow = any(expr.dtype_of(x) == "bfloat16" for x in identities)
+                running = self._accumulators(placed, others, identities) if is_narrow else slots
+                self._nest(others, spatial, lambda: store(running(), identities), attach=False)
+                self._nest(inner, pending, lambda: update(running()))
+                if is_narrow:
+                    self._nest(others, spatial, lambda: copy(slots(), running()), attach=False)
                 return
             if any(loop.mark not in (*THREADS, *BLOCKS) for loop in others):
                 raise placed.stage._error(
@@ -192,6 +209,20 @@ class _Writer:
         self._descend(
             outer, tests, reduce, attach=True, meets=bool(across) or any(map(self._meets, inner))
         )
+
+    def _accumulators(
+        self, placed: Placed, loops: Sequence[Loop], identities: Sequence[Expr]
+    ) -> Callable[[], list[tuple[Var, Expr]]]:
+        """Allocate a reduction's running values, which an argument would round at each step."""
+        own = [loop for loop in loops if loop.mark not in self._threads]
+        lengths = [self._formulas.tidy(placed.lengths[loop]) for loop in own]
+        size = self._formulas.tidy(tirx.max(product(lengths), 1))
+        scope = "local" if self._threads else "global"
+        buffers = [expr.buffer("total", size, expr.dtype_of(x), scope) for x in identities]
+        for buffer in buffers:
+            self.loops.allocate(buffer)
+        offset = expr.ravel([loop.var for loop in own], lengths)
+        return lambda: [(buffer, self._here(offset)) for buffer in buffers]
 
     def _combine(
         self, placed: Placed, reduction: Reduction, values: list[Expr], across: Sequence[str | None]

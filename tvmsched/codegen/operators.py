@@ -20,7 +20,7 @@ from schedules.loops import map_expressions, on_stack
 from schedules.lowered import Lowered, product
 from schedules.target import Target
 from topi_ext import expr
-from tvmsched.codegen import gpu, llvm
+from tvmsched.codegen import bfloat16, gpu, llvm
 from tvmsched.codegen.entries import describe
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
@@ -85,6 +85,9 @@ def compile_operators(
     functions: Sequence[Lowered], target: Target
 ) -> tuple[Code, Callable[[str], str]]:
     """Return the code, and a function that lists its host side as "ll" or "asm"."""
+    # The maths functions of any other are given their better forms in `split`.
+    finish = {"cpu": intrinsics.function}
+    functions = [bfloat16.widened(f, finish.get(f.kind or "", lambda x: x)) for f in functions]
     module, where = split(functions, target)
     entries = [describe(f, module[f.name], target.kind == "opencl") for f in functions]
 

@@ -26,9 +26,9 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
         found = np.dtype(str(dtype) if type(dtype).__module__.startswith("tvm") else dtype)
     except TypeError:
         raise InputError(f"{dtype!r} is not a dtype") from None
-    if found.kind not in "biuf" or found.itemsize > 8:
+    if (found.kind not in "biuf" or found.itemsize > 8) and found.name != "bfloat16":
         raise InputError(f"an array holds bools, integers or floats, not {found}")
-    return found.newbyteorder("=")
+    return found if found.isnative else found.newbyteorder("=")
 
 
 class Array:

@@ -52,7 +52,8 @@ class Shared(NamedTuple):
 
 def describe(dtype: str, shape: Sequence[int]) -> Any:
     """Return a DLTensor for a dense tensor on the host. Its `data` is still to be set."""
-    kind, sizes = np.dtype(dtype), (c_int64 * len(shape))(*shape)
+    kind = np.dtype("uint16" if dtype == "bfloat16" else dtype)  # operators take its bits
+    sizes = (c_int64 * len(shape))(*shape)
     return _Tensor(0, (1, 0), len(shape), _CODES[kind.kind], 8 * kind.itemsize, 1, sizes)
 
 
