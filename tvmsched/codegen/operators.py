@@ -20,7 +20,7 @@ from schedules.loops import map_expressions, on_stack
 from schedules.lowered import Lowered, product
 from schedules.target import Target
 from topi_ext import expr
-from tvmsched.codegen import bfloat16, gpu, llvm
+from tvmsched.codegen import bfloat16, gpu, llvm, signals
 from tvmsched.codegen.entries import describe
 from tvmsched.errors import ScheduleError
 from tvmsched.runtime import devices
@@ -120,4 +120,4 @@ def _for_cpu(function: Lowered, _: Target) -> Stmt:
         )
 
     body = function.body if function.kind else map_expressions(function.body, intrinsics.functions)
-    return tvm_ffi.structural_map(body, (tirx.AllocBuffer, allocate))
+    return signals.interruptible(tvm_ffi.structural_map(body, (tirx.AllocBuffer, allocate)))

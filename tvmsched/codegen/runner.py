@@ -18,8 +18,8 @@ from schedules.hardware import InstructionSet
 from schedules.loops import Loops
 from topi_ext import expr
 from topi_ext.expr import Index, index, load
-from tvmsched.codegen import cache, llvm
-from tvmsched.runtime.host import native, thread_pool
+from tvmsched.codegen import cache, llvm, signals
+from tvmsched.runtime.host import interrupts, native, thread_pool
 
 # TIR has no atomics on the CPU.
 _ATOMICS = """
@@ -43,8 +43,8 @@ define linkonce_odr i64 @atomic_swap(ptr %p, i64 %old, i64 %new) alwaysinline {
 }
 """
 _SPINS_PER_YIELD = 256
-# A long loop pauses this often, as read from CLOCK_MONOTONIC_COARSE, which takes no system call.
-_PAUSE_NS, _COARSE_CLOCK = 50_000_000, 6
+# A thread can stop between pieces of its work. The first is one task, and quick ones grow.
+_GROWTH, _SLOW_PIECE_NS = 128, 3_000_000
 _LOW_HALF = (1 << 32) - 1
 
 
@@ -70,9 +70,9 @@ def call_packed(code: Loops, function: Expr, values: Sequence[Index]) -> Expr:
 
 
 class _Runner(Loops):
-    def __init__(self, isa: InstructionSet, names: Sequence[str]) -> None:
+    def __init__(self, isa: InstructionSet, names: Sequence[str], *, is_caller: bool) -> None:
         super().__init__()
-        self._isa = isa
+        self._isa, self._deadline = isa, self.counter("due") if is_caller else None
         self.parameters = [expr.index_var(name) for name in ("pool", *names)]
         self.pool = llvm.words(self, "pool", self.parameters[0])
 
@@ -89,12 +89,21 @@ class _Runner(Loops):
         self.store(cell, 0, index(0))
         return cell
 
-    def now(self, clock: Expr) -> Expr:
-        """Return the time in nanoseconds."""
-        timespec = self.local("timespec", 2, "int64")
-        address = tirx.address_of(load(timespec, 0))
-        self.emit(tirx.call_extern("int32", "clock_gettime", clock.astype("int32"), address))
-        return self.let("now", load(timespec, 0) * 1_000_000_000 + load(timespec, 1))
+    def goes_on(self) -> Expr:
+        return self.atomic("get", thread_pool.FAILED) < 1
+
+    def watch(self) -> None:
+        """Have the calling thread fail the walk if it has been interrupted."""
+        if self._deadline is None:
+            return
+        watched = self.let("watched", load(self.pool, thread_pool.WATCH))
+        with self.when(tirx.EQ(watched, index(interrupts.SIGNALS))), self.when(self.goes_on()):
+            signals.poll(self, self._deadline, (self.pool, thread_pool.FAILED))
+        with (
+            self.when(watched > interrupts.SIGNALS),
+            self.when(load(llvm.words(self, "flag", watched), 0) > 0),
+        ):
+            self.emit(self.atomic("set", thread_pool.FAILED, 1))
 
     def wait_a_moment(self, spins: Var) -> None:
         """Spin, but now and then offer the core to a thread that has work."""
@@ -105,9 +114,30 @@ class _Runner(Loops):
         self.store(spins, 0, load(spins, 0) + 1)
         with self.when(tirx.EQ(load(spins, 0) % _SPINS_PER_YIELD, index(0))):
             self.emit(tirx.call_extern("int32", "sched_yield"))
+            self.watch()
 
     def run_tasks(self, thread: Index, begin: Index, end: Index, last: Index = -1) -> None:
-        """Call the current launch's function."""
+        """Run some of the current launch's tasks, unless the walk has failed or been stopped."""
+        at, before, piece, began = map(self.counter, ("at", "before", "piece", "began"))
+        for cell, value in ((at, begin), (before, last), (piece, end - begin)):
+            self.store(cell, 0, index(value))
+        is_watched = load(self.pool, thread_pool.WATCH) > interrupts.NOTHING
+        with self.when(tirx.And(is_watched, load(piece, 0) > 1)):
+            self.store(piece, 0, index(1))
+            self.store(began, 0, signals.now(self, signals.COARSE_CLOCK))
+        with self.repeat_while(tirx.And(load(at, 0) < end, self.goes_on())):
+            stop = self.let("stop", tirx.min(load(at, 0) + load(piece, 0), end))
+            self._call(thread, load(at, 0), stop, load(before, 0))
+            for cell in (at, before):
+                self.store(cell, 0, stop)
+            with self.when(stop < end):
+                now = signals.now(self, signals.COARSE_CLOCK)
+                with self.when(now - load(began, 0) < _SLOW_PIECE_NS):
+                    self.store(piece, 0, load(piece, 0) * _GROWTH)
+                self.store(began, 0, now)
+            self.watch()
+
+    def _call(self, thread: Index, begin: Index, end: Index, last: Index) -> None:
         function, bases, arguments, scratch, stride = (
             load(self.pool, word)
             for word in (
@@ -157,7 +187,7 @@ def _has_tasks(share: Expr) -> Expr:
 
 
 def _lead(isa: InstructionSet) -> tirx.PrimFunc:
-    code = _Runner(isa, ("threads", "rows", "count", "bases", "scratch", "stride"))
+    code = _Runner(isa, ("threads", "rows", "count", "bases", "scratch", "stride"), is_caller=True)
     _, threads, rows, count, bases_at, scratch, stride = code.parameters
     table, bases = llvm.words(code, "rows", rows), llvm.words(code, "bases", bases_at)
     for word, value in (
@@ -168,18 +198,14 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
         code.store(code.pool, word, value)
     code.emit(code.atomic("set", thread_pool.FAILED, 0))
     code.emit(code.atomic("add", thread_pool.ACTIVE, 1))
-    spins, at, deadline = map(code.counter, ("spins", "at", "deadline"))
-    code.store(at, 0, load(code.pool, thread_pool.RESUME))
-    code.store(code.pool, thread_pool.RESUME, index(0))
-    with code.repeat_while(load(at, 0) < count):
+    spins, at = map(code.counter, ("spins", "at"))
+    with code.repeat_while(tirx.And(load(at, 0) < count, code.goes_on())):
         row = code.let("row", load(at, 0) * thread_pool.ROW)
         words = [code.let("word", load(table, row + word)) for word in range(thread_pool.ROW)]
         with code.when(words[thread_pool.FUNCTION] < len(thread_pool.MARKERS)):
-            _follow_marker(code, words, bases, at, deadline, count)
+            _follow_marker(code, words, bases, at)
         with code.otherwise():
             _launch(code, words, bases, threads, spins)
-            with code.when(code.atomic("get", thread_pool.FAILED) > 0):
-                code.store(at, 0, count)
         code.store(at, 0, load(at, 0) + 1)
     code.emit(code.atomic("add", thread_pool.ACTIVE, -1))
     return code.function()
@@ -202,9 +228,7 @@ def _launch(code: _Runner, row: Sequence[Expr], bases: Var, threads: Expr, spins
             code.wait_a_moment(spins)
 
 
-def _follow_marker(
-    code: _Runner, row: Sequence[Expr], bases: Var, at: Var, deadline: Var, count: Expr
-) -> None:
+def _follow_marker(code: _Runner, row: Sequence[Expr], bases: Var, at: Var) -> None:
     """Do what `plan.nesting` says of a marker. A jump sets `at` to the row to go on after."""
     arguments, target = (
         llvm.words(code, "arguments", row[thread_pool.ARGUMENTS]),
@@ -231,19 +255,14 @@ def _follow_marker(
     with code.when(is_one_of("repeat", "else")):
         code.store(at, 0, target)
     with code.when(is_one_of("repeat")):
-        now = code.now(index(_COARSE_CLOCK))
-        with code.when(load(deadline, 0) < 1):
-            code.store(deadline, 0, now + _PAUSE_NS)
-        with code.when(now > load(deadline, 0)):
-            code.store(code.pool, thread_pool.RESUME, target + 1)
-            code.store(at, 0, count)
+        code.watch()
 
 
 def _follow(isa: InstructionSet) -> tirx.PrimFunc:
-    code = _Runner(isa, ("thread", "threads", "clock", "patience"))
+    code = _Runner(isa, ("thread", "threads", "clock", "patience"), is_caller=False)
     _, thread, threads, clock, patience = code.parameters
     spins, now, deadline = map(code.counter, ("spins", "now", "deadline"))
-    code.store(now, 0, code.now(clock))
+    code.store(now, 0, signals.now(code, clock))
     code.store(deadline, 0, load(now, 0) + patience)
     worked = code.counter("worked")
     with code.repeat_while(load(now, 0) < load(deadline, 0)):
@@ -252,7 +271,7 @@ def _follow(isa: InstructionSet) -> tirx.PrimFunc:
             code.store(worked, 0, index(1))
         code.wait_a_moment(spins)
         with code.when(tirx.EQ(load(spins, 0) % _SPINS_PER_YIELD, index(0))):
-            code.store(now, 0, code.now(clock))
+            code.store(now, 0, signals.now(code, clock))
             with code.when(load(worked, 0) + code.atomic("get", thread_pool.ACTIVE) > 0):
                 code.store(deadline, 0, load(now, 0) + patience)
                 code.store(worked, 0, index(0))

@@ -46,21 +46,27 @@ def pipelined(
 ) -> Iterator[Result]:
     """Yield the results in order, with at most `depth` requests taken and not yet returned.
 
-    An error comes in its request's turn, after the results before it.
+    An error comes in its request's turn, after the results before it. Once the stream is left,
+    the requests in flight are stopped.
     """
     flying: deque[futures.Future[Result]] = deque()
     remaining = iter(requests)
+
+    def oldest() -> Result:
+        flying[0].exception()  # it stays listed until it is done, in case of Ctrl-C
+        return flying.popleft().result()
+
     try:
         while True:
             try:
                 flying.append(driver_threads.start(prepare(next(remaining))))
             except Exception as error:
                 while flying:
-                    yield flying.popleft().result()
+                    yield oldest()
                 if isinstance(error, StopIteration):
                     return
                 raise
             while flying and (len(flying) >= depth or flying[0].done()):
-                yield flying.popleft().result()
+                yield oldest()
     finally:
-        futures.wait(flying)
+        driver_threads.stop(flying)

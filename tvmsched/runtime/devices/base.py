@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,13 @@ class Stream(abc.ABC):
     alignment: int
     """A place's offset must be a multiple of this."""
     largest_buffer: int
+    burst = math.inf
+    """A call queues no more work than one core would do in these nanoseconds, and then waits."""
+
+    @property
+    def is_stale(self) -> bool:
+        """Return whether the stream and its memory are lost. The device may have another."""
+        return False
 
     @abc.abstractmethod
     def allocate(self, size: int) -> Memory:

@@ -124,7 +124,7 @@ class _Operator:
                 self._function.put(position, native.type_index(each.dtype), int(table[each.slot]))
 
     def _start(self) -> None:
-        if self._function.again():
+        if self._function.fails():
             raise DeviceError(f"{self._call.name} failed on the CPU: {native.last_error()}")
 
     def __call__(self, arrays: Sequence[Memory], table: np.ndarray) -> None:

@@ -129,7 +129,7 @@ class CudaStream(Stream):
     library, and all work on it goes to the kernels' stream.
     """
 
-    alignment = 256
+    alignment, burst = 256, 2e11
 
     def __init__(self, gpu: Card) -> None:
         self._kernels, self._uploads, self._downloads = gpu.streams

@@ -130,6 +130,7 @@ class _Stream(Stream):
             self._queue = cl.CommandQueue(cl.Context([found]))
             self.alignment = found.mem_base_addr_align // 8
             self.largest_buffer = found.max_mem_alloc_size
+            self.burst = 2e7 if found.type & _CPU_TYPE else 1e10
 
     def allocate(self, size: int) -> Memory:
         what, most = f"allocate {size:,} bytes", self.largest_buffer

@@ -18,7 +18,7 @@ from tvmsched.runtime.devices import cpu
 from tvmsched.runtime.devices.base import Call, Event, Memory, Place, wait
 from tvmsched.runtime.execution.context import DeviceContext
 from tvmsched.runtime.execution.holdings import Blame
-from tvmsched.runtime.host import driver_threads
+from tvmsched.runtime.host import driver_threads, interrupts
 from tvmsched.runtime.plan import FaultError, Plan, is_cpu, layout, nesting, routing
 from tvmsched.runtime.plan.sizing import Values
 from tvmsched.runtime.plan.timeline import Run
@@ -40,11 +40,15 @@ class Invocation:
     values: Values
     spans: list[Span] | None = None
     turns: Turns | None = None
+    efforts: Sequence[float] = ()
+    """If the call may be long, this has each step's work as a share of its stream's `burst`."""
+    backlog: dict[str, float] = field(default_factory=dict)
     done: dict[Run, threading.Event] = field(default_factory=dict)
     error: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:
-        self.error = self.error or error
+        if self.error is None or isinstance(error, KeyboardInterrupt):
+            self.error = error
         for event in self.done.values():
             event.set()
 
@@ -108,6 +112,7 @@ class Binding:
             return context.stream.upload(written, cpu.view(read))
 
     def _start(self, run: Run, call: Invocation) -> Event | None:
+        interrupts.check()
         if run.leg:
             return self._copy(run, call)
         is_shared = call.turns and is_cpu(run.device)
@@ -117,7 +122,17 @@ class Binding:
             else self._contexts[run.device].running
         ):
             self.recordings[run](call.arrays, call.arrays[-1])
+        if call.efforts:
+            self._pace(run, call)
         return None
+
+    def _pace(self, run: Run, call: Invocation) -> None:
+        """Wait for a GPU that has been given enough, since what is queued can't be taken back."""
+        backlog = call.backlog.pop(run.device, 0) + sum(map(call.efforts.__getitem__, run.steps))
+        if backlog < 1:
+            call.backlog[run.device] = backlog
+        else:
+            self.finish([run.device])
 
     def _timed(self, run: Run, call: Invocation, spans: list[Span]) -> None:
         began = time.perf_counter()
@@ -138,7 +153,7 @@ class Binding:
         """Start every run. When this returns, the host has its results and no copy is pending."""
         others: list[futures.Future[None]] = []
         try:
-            if self._only and call.spans is None and call.turns is None:
+            if self._only and call.spans is None and call.turns is None and not call.efforts:
                 with self._only[0]:
                     self._only[1](call.arrays, call.arrays[-1])
                 return
@@ -152,12 +167,13 @@ class Binding:
                 self._walk(call)
             else:
                 self._work(own, call)
-            for other in others:
+            for other in () if call.error else others:
                 other.result()
         except BaseException as error:
             call.fail(error)
         if call.error:
-            futures.wait(others)  # they, and the GPUs, may still be writing to the call's arrays
+            # They, and the GPUs, may still be writing to the call's arrays.
+            driver_threads.stop(others)
             for device in self._contexts:
                 with contextlib.suppress(FaultError):
                     self.finish([device])
@@ -198,6 +214,7 @@ class Binding:
         """Take the runs of a plan that jumps. Each copy is waited for, since a loop repeats it."""
         at = repeats = 0
         while at < len(self._runs):
+            interrupts.check()
             run = self._runs[at]
             if run.marker and self._jumps(run, call):
                 at = self._positions[self._targets[run.steps[0]]]

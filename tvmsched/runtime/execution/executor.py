@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from tvmsched.runtime.execution.holdings import Blame, Held, Holdings
 from tvmsched.runtime.execution.workspace import Demand, Fitting, RoutedPlan, Workspaces
 from tvmsched.runtime.formats.archive import Blob
 from tvmsched.runtime.host.memory import address
-from tvmsched.runtime.plan import HOST, Plan, Result, is_cpu, routing
+from tvmsched.runtime.plan import HOST, Plan, Result, Step, is_cpu, routing
 from tvmsched.runtime.plan.routing import Locations
 from tvmsched.runtime.plan.sizing import DRAW, ENTROPY, Values
 
@@ -133,6 +134,12 @@ class Specialisation:
             routed = self.executor.routed(locations)
             sizes = {size: self.values(size) for size in routed.needs}
             demand = self._demands[locations] = Demand(routed, sizes)
+            steps, contexts = routed.plan.steps, routed.contexts
+            bursts = {name: context.stream.burst for name, context in contexts.items()}
+            if min(bursts.values()) < math.inf:
+                efforts = [_nanoseconds(x, self.values) / bursts[x.device] for x in steps]
+                demand.is_long = sum(efforts) > 1 and sum(map(bool, efforts)) > 1
+                demand.efforts = efforts if demand.is_long or any(x.marker for x in steps) else ()
         return demand
 
     def reserve(self) -> None:
@@ -141,7 +148,7 @@ class Specialisation:
             demand := self._demand(routing.resident(self.executor.plan))
         )
         try:
-            _bound(demand.routed, fitting, stepwise=False)
+            _bound(demand.routed, fitting, stepwise=demand.is_long)
         finally:
             self._workspaces.idle.append(workspace)
 
@@ -207,7 +214,10 @@ class Specialisation:
         """Start the plan on arrays at these locations, and wait for the `awaited` devices."""
         workspace, fitting = self._workspaces.take(demand := self._demand(locations))
         try:
-            binding = _bound(demand.routed, fitting, stepwise=call.spans is not None)
+            binding = _bound(
+                demand.routed, fitting, stepwise=demand.is_long or call.spans is not None
+            )
+            call.efforts = demand.efforts
             binding.run(call)
             if awaited:
                 binding.finish(awaited)
@@ -245,12 +255,17 @@ def _begin_with(result: Any, source: Tensor) -> None:
         arrays.copy(result, source)
 
 
+def _nanoseconds(step: Step, values: Values) -> float:
+    """Return roughly how long one core would take over a step."""
+    contractions, others, moved = map(values, step.work[:3])
+    return contractions / 60 + others / 8 + moved / 20
+
+
 def _is_small(plan: Plan, values: Values) -> bool:
     """Return whether one CPU does it all, in less time than waking its helpers would save."""
     nanoseconds = 0.0
     for step in plan.steps:
-        contractions, others, moved = map(values, step.work[:3])
-        nanoseconds += contractions / 60 + others / 8 + moved / 20
+        nanoseconds += _nanoseconds(step, values)
         is_plain = is_cpu(step.device) and step.device == plan.steps[0].device and step.launches
         if nanoseconds > _SMALL_NANOSECONDS or not is_plain:
             return False

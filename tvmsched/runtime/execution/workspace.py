@@ -77,6 +77,10 @@ class Demand:
     sizes: Mapping[Any, int]
     token: object = None
     is_small: bool = False
+    efforts: Sequence[float] = ()
+    """This is for the call's `Invocation`."""
+    is_long: bool = False
+    """A long call gives its GPUs a step at a time, so that it can be interrupted."""
 
 
 class Workspace:

@@ -20,7 +20,8 @@ from tvmsched.errors import DeviceError
 
 # TVMFFITypeIndex
 _NONE, INT, BOOL, FLOAT, TENSOR = 0, 1, 2, 3, 7
-_RAW_STRING, _BYTE_ARRAY, _FIRST_OBJECT = 8, 9, 64
+_RAW_STRING, _BYTE_ARRAY, _SHORT_STRING, _SHORT_BYTES = 8, 9, 11, 12
+_FIRST_OBJECT, _STRING = 64, 65
 _OBJECT_HEADER_BYTES = 24
 
 
@@ -54,6 +55,9 @@ def _library() -> ctypes.CDLL:
     )
     library.TVMFFIObjectDecRef.argtypes = (c_void_p,)
     library.TVMFFIEnvSetStream.argtypes = (c_int32, c_int32, c_void_p, c_void_p)
+    # With these, native code can run Python's signal handlers.
+    for name in ("PyErr_CheckSignals", "PyGILState_Ensure", "PyGILState_Release"):
+        library.TVMFFIEnvRegisterCAPI(name.encode(), ctypes.pythonapi[name])
     return library
 
 
@@ -70,12 +74,27 @@ class Object:
         weakref.finalize(self, _library().TVMFFIObjectDecRef, handle).atexit = False
 
     def __call__(self, *args: Object | str | bytes | int | None) -> Object | None:
+        result = self._call(args)
+        return Object(result.type, result.value, args) if result.type >= _FIRST_OBJECT else None
+
+    def read(self, *args: str | bytes) -> str | bytes:
+        """Call a function that returns a string or bytes."""
+        result = self._call(args)
+        if result.type in (_SHORT_STRING, _SHORT_BYTES):
+            data = struct.pack("q", result.value)[: result.padding]
+        else:
+            span = (c_size_t * 2).from_address(result.value + _OBJECT_HEADER_BYTES)
+            data = ctypes.string_at(*span)
+            _library().TVMFFIObjectDecRef(result.value)
+        return data.decode() if result.type in (_SHORT_STRING, _STRING) else data
+
+    def _call(self, args: Sequence[Object | str | bytes | int | None]) -> _Any:
         borrowed: list[object] = []
         packed = (_Any * len(args))(*(_Any(*_pack(arg, borrowed)) for arg in args))
         result = _Any()
         if _library().TVMFFIFunctionCall(self.handle, packed, len(args), byref(result)):
             raise last_error()
-        return Object(result.type, result.value, args) if result.type >= _FIRST_OBJECT else None
+        return result
 
 
 class IntegerCall:
@@ -98,8 +117,16 @@ class IntegerCall:
 
     def __call__(self, *values: int) -> None:
         self.set(*values)
-        if self.again():
+        if self.fails():
             raise last_error()
+
+    def fails(self) -> bool:
+        """Call `again`, and raise what any signal handler raised during the call."""
+        try:
+            return self.again()
+        except SystemError as error:  # this is how ctypes reports an exception that was left set
+            raised = error.__cause__ or error
+        raise raised
 
 
 def type_index(dtype: str) -> int:
@@ -144,7 +171,8 @@ def set_stream(device_type: int, number: int, stream: int | None) -> None:
     _library().TVMFFIEnvSetStream(device_type, number, stream, None)
 
 
-def _call(name: str, *args: Object | str | bytes | int | None) -> Object:
+def call(name: str, *args: Object | str | bytes | int | None) -> Object:
+    """Call one of TVM's global functions, which returns an object."""
     handle = c_void_p()
     _library().TVMFFIFunctionGetGlobal(byref(_ByteArray(name.encode(), len(name))), byref(handle))
     result = Object(_FIRST_OBJECT, handle.value)(*args) if handle.value else None
@@ -157,12 +185,12 @@ class Library:
     """A library is some object files, linked. Each function keeps its library alive."""
 
     def __init__(self, objects: Sequence[bytes]) -> None:
-        session = _call("tvm_ffi_orcjit.GlobalDefaultSession")
-        code = _call("ffi.Array", *objects)
-        self._module = _call("tvm_ffi_orcjit.SessionLoadModule", session, code, "", None, None)
+        session = call("tvm_ffi_orcjit.GlobalDefaultSession")
+        code = call("ffi.Array", *objects)
+        self._module = call("tvm_ffi_orcjit.SessionLoadModule", session, code, "", None, None)
 
     def function(self, name: str) -> Object:
-        return _call("ffi.ModuleGetFunction", self._module, name, False)
+        return call("ffi.ModuleGetFunction", self._module, name, False)
 
 
 def operators(objects: tuple[bytes, ...]) -> Library:

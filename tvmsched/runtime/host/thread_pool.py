@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvmsched.runtime.host import memory, native
+from tvmsched.runtime.host import interrupts, memory, native
 
 # A row of the table that the runner walks has these 64-bit words. The last two give the place of a
 # launch's number of tasks. A marker has its code in place of a function, and the row to jump past.
@@ -31,10 +31,10 @@ MARKERS = ("end", "enter", "loop", "while", "if", "repeat", "else")
 
 # The pool's shared memory has these words too. Those that different threads write are a line apart.
 LINE = 16
-BASES, SCRATCH, SCRATCH_STRIDE = range(2, 5)
+BASES, SCRATCH, SCRATCH_STRIDE, WATCH = range(2, 6)
+"""WATCH says what may interrupt the walk, in the terms of `interrupts`."""
 UNFINISHED = LINE
-ACTIVE, FAILED, RESUME = range(2 * LINE, 2 * LINE + 3)
-"""The runner pauses a long loop so that Python can take signals, and leaves its row in RESUME."""
+ACTIVE, FAILED = range(2 * LINE, 2 * LINE + 2)
 SHARES = 3 * LINE
 """Each thread has a line from here on, with the tasks that it has left as `begin << 32 | end`."""
 STREAM, LOAN = (1, 0), 4
@@ -100,21 +100,19 @@ class _Pool:
 
     def run(self, *arguments: int) -> None:
         """Walk a table, given its address and length, the bases, the scratch and its stride."""
-        self._shared[RESUME] = 0
-        while True:
-            self._wake()
-            self._lead(self._address, len(self._bells) + 1, *arguments)
-            if self._shared[FAILED]:
-                raise native.last_error()
-            if not self._shared[RESUME]:
-                return
+        self._shared[WATCH] = interrupts.here.watch
+        self._wake()
+        self._lead(self._address, len(self._bells) + 1, *arguments)
+        if self._shared[FAILED]:
+            interrupts.check()
+            raise native.last_error()
 
     def lend(self, step: int, call: Callable[[], None]) -> None:
         """Call an operator that was linked with `codegen.parallel`, whose function `step` is."""
         loan = array.array("q", (self._handle, step, self._address, len(self._bells) + 1))
         try:
             # The helpers stay awake between the operator's loops.
-            self._shared[ACTIVE], self._shared[RESUME] = 1, 0
+            self._shared[ACTIVE], self._shared[WATCH] = 1, interrupts.NOTHING
             self._wake()
             native.set_stream(*STREAM, loan.buffer_info()[0])
             call()
@@ -124,7 +122,7 @@ class _Pool:
 
 
 def alone(runner: bytes, table: int, rows: int, bases: int, scratch: int) -> Callable[..., None]:
-    """Return a function of the base addresses that walks a table, with no helpers and no pauses."""
+    """Return a function of the base addresses that walks a table, alone and uninterrupted."""
     lead = native.IntegerCall(_entry_points(runner)[0], 7)
     shared, words = array.array("q", [0] * (SHARES + LINE)), array.array("q", [0] * (bases + 1))
     lead.set(shared.buffer_info()[0], 1, table, rows, words.buffer_info()[0], scratch, 0)
