@@ -19,7 +19,7 @@ import pytest
 import schedules
 import tvmsched as ts
 from schedules import hardware
-from tests.nets import assert_close, devices_of, reference, small_cnn
+from tests.nets import assert_close, devices_of, python, reference, small_cnn
 from tests.tvmsched.partition.test_automatic import FAST, SLOW, chain
 from tests.tvmsched.test_sessions import STATE, Oracle, decoder
 from tvmsched import cli, te, tune
@@ -30,12 +30,13 @@ pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
 
 
 @contextlib.contextmanager
-def serving(*options, **environment):
+def serving(*options, host=None, **environment):
     command = [sys.executable, "-m", "tvmsched", "serve", "--port", "0", "--json", *options]
+    command += ["--host", host] if host else []
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment) as process:
         try:
             about = json.loads(process.stdout.readline())
-            assert about["host"] == "127.0.0.1"
+            assert about["host"] == (host or "127.0.0.1")
             yield process, about["device"]
         finally:
             process.kill()
@@ -157,6 +158,64 @@ def test_a_server_that_goes_silent_falls_back(monkeypatch):
             assert_close(model(**net.feed), reference(proto, net.feed))
 
 
+def test_after_a_timeout_models_go_on_and_state_is_kept_or_said_to_be_lost(monkeypatch):
+    (cnn, proto), (net, steps) = small_cnn(), decoder()
+    expected = reference(proto, cnn.feed)
+    with serving("--threads", "1") as (process, device):
+        strict, idle = (ts.compile(proto, devices=[device], fallback=x) for x in (None, "cpu"))
+        session = ts.compile(steps, state=STATE, pin={"*": device}).session()
+        (oracle := Oracle(net, steps)).step(session)
+        (first,) = _sessions(process)
+
+        def time_out():
+            os.kill(first, signal.SIGSTOP)
+            with monkeypatch.context() as patch:
+                patch.setenv("TVMSCHED_RPC_TIMEOUT", "0.2")
+                with pytest.raises(ts.DeviceError, match="silent"):
+                    strict(**cnn.feed)
+
+        time_out()
+        os.kill(first, signal.SIGCONT)
+        assert_close(strict(**cnn.feed), expected)
+        oracle.step(session)
+
+        time_out()
+        for model in (idle, strict):
+            assert_close(model(**cnn.feed), expected)
+            assert set(devices_of(model).values()) == {device}
+        os.kill(first, signal.SIGCONT)
+        assert _ends(first)
+        for _ in range(2):
+            with pytest.raises(ts.DeviceError, match="is lost"):
+                session([[1]])
+        session.reset()
+        Oracle(net, steps).step(session)
+        assert {str(x.device) for x in session.state.values()} == {device}
+
+        os.kill(*_sessions(process), signal.SIGKILL)
+        assert_close(idle(**cnn.feed), expected)
+        assert set(devices_of(idle).values()) == {device}
+
+
+def test_an_answer_that_comes_while_the_process_exits_does_no_harm():
+    script = """
+        import os, signal, sys, time, pytest, tvmsched as ts
+        from pathlib import Path
+
+        array, loops = ts.empty(1, device=sys.argv[1]), sys.argv[2:]
+        (pid,) = "".join(Path(f"/proc/{x}/task/{x}/children").read_text() for x in loops).split()
+        os.kill(int(pid), signal.SIGSTOP)
+        os.environ["TVMSCHED_RPC_TIMEOUT"] = "0.2"
+        pytest.raises(ts.DeviceError, array.numpy)
+        class Late:
+            def __del__(self, kill=os.kill, sleep=time.sleep, how=(int(pid), signal.SIGCONT)):
+                kill(*how), sleep(0.3), print("woken")
+        late = Late()
+    """
+    with serving() as (process, device):
+        assert python(script, device, *_children(process.pid)) == "woken\n"
+
+
 def test_a_server_is_killed_in_the_middle_of_a_stream():
     net, y = chain()
     proto, requests = net.model(y), [net.random(64, 256) for _ in range(40)]
@@ -198,7 +257,6 @@ def test_the_server_outlives_a_session_and_a_stray_client():
         os.kill(*_sessions(process), signal.SIGKILL)
         with pytest.raises(ts.DeviceError):
             array.numpy()
-        time.sleep(1.1)  # a failure is remembered for a second
         assert ts.array([5], device).numpy() == [5]
 
 
@@ -209,7 +267,11 @@ def test_through_a_tracker(monkeypatch):
     tracker = Tracker("127.0.0.1", 20000 + os.getpid() % 10000, 32000, silent=True)
     try:
         joining = "--tracker", f"127.0.0.1:{tracker.port}", "--key", "board"
-        with serving(*joining) as (first, device), serving(*joining) as (second, _):
+        # The second calls the tracker from another address than the one that it listens on.
+        with (
+            serving(*joining) as (first, device),
+            serving(*joining, host="127.0.0.2") as (second, _),
+        ):
             assert device == f"rpc://127.0.0.1:{tracker.port}/board/cpu:0"
             (net, proto), both = small_cnn(), threading.Barrier(2, timeout=60)
             start = Worker.start
@@ -231,6 +293,14 @@ def test_another_address_is_warned_of(monkeypatch, capsys):
     monkeypatch.setattr(server, "serve", lambda *_: None)
     assert cli.main(["serve", "--host", "0.0.0.0"]) == 0
     assert "can run any code" in capsys.readouterr().err
+
+
+def test_a_tracker_that_other_machines_may_use_is_warned_of(monkeypatch, capsys):
+    monkeypatch.setattr(server, "serve", lambda listener, *_: listener.close())
+    assert (
+        cli.main(["serve", "--port", "0", "--tracker", "tracker.invalid:9190", "--key", "k"]) == 0
+    )
+    assert "will send clients to 127.0.0.1" in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_an_error(capsys):

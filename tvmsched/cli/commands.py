@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import json
 import sys
 import time
@@ -260,6 +259,10 @@ def check(options: Namespace) -> None:
     _report(options, data, *lines, summary)
 
 
+def _is_loopback(host: str) -> bool:
+    return host == "localhost" or host.startswith("127.")
+
+
 def serve(options: Namespace) -> None:
     """Lend this machine's devices to others, over TVM's RPC."""
     from tvmsched.cli import server
@@ -268,10 +271,16 @@ def serve(options: Namespace) -> None:
         raise InputError("--tracker and --key go together")
     listener = server.listen(options.host, options.port)
     host, port = listener.getsockname()
-    if not ipaddress.ip_address(host).is_loopback:
+    if not _is_loopback(host):
         warnings.warn(
             f"any client that can reach {host}:{port} can run any code as this user; "
             "an SSH tunnel to the default address is safer",
+            stacklevel=1,
+        )
+    elif options.tracker and not _is_loopback(options.tracker[0]):
+        warnings.warn(
+            f"the tracker will send clients to {host}:{port}, which from another machine takes an "
+            "SSH tunnel to that port; or give --host an address that they can reach",
             stacklevel=1,
         )
     where = "{}:{}/{}".format(*options.tracker, options.key) if options.key else f"{host}:{port}"

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,7 @@ from tvmsched.runtime import devices
 from tvmsched.runtime.devices import connection
 from tvmsched.runtime.devices.base import Call, Device, Number, Place, Recording, Shaped, wait
 from tvmsched.runtime.formats import build
-from tvmsched.runtime.host import cpu
+from tvmsched.runtime.host import cpu, driver_threads
 from tvmsched.runtime.plan import Kernel
 
 _PR_SET_PDEATHSIG = 1
@@ -47,6 +48,7 @@ class _Service:
         self._runner = runner.compile_runner(self._cpu.isa)
         self._objects: dict[int, Any] = {}
         self._numbers = itertools.count()
+        self._running: list[futures.Future[float]] = []
 
     def _answer(self, name: str, message: str, *blobs: bytes) -> str | bytes:
         try:
@@ -57,7 +59,8 @@ class _Service:
             result = getattr(self, name)(devices.device(device), *args, *blobs)
         except Exception as error:  # the client says what it was doing, and the session goes on
             return json.dumps([str(error) if isinstance(error, Error) else reason(error), None])
-        return result if isinstance(result, bytes) else json.dumps([None, result])
+        is_raw = isinstance(result, bytes) or result == connection.UNFINISHED
+        return result if is_raw else json.dumps([None, result])
 
     def _decoded(self, fields: dict[str, Any]) -> Any:
         if len(fields) != 1:
@@ -103,10 +106,20 @@ class _Service:
 
     def start(
         self, device: Device, recording: Recording, arrays: list[Any], table: list[int], count: int
-    ) -> float:
-        """Run a recording `count` times, and return the seconds that it took."""
+    ) -> float | str:
+        """Start to run a recording `count` times, and `wait`."""
         start = functools.partial(recording, arrays, np.array(table, np.int64))
-        return device._stream().time(start, count)
+        self._running = [driver_threads.start(lambda: device._stream().time(start, count))]
+        return self.wait(device)
+
+    def wait(self, _: Device) -> float | str:
+        """Return the seconds that the run took. A long one is left running meanwhile."""
+        if not futures.wait(self._running, connection.POLL_SECONDS).done:
+            return connection.UNFINISHED
+        return self._running.pop().result()
+
+    def stop(self, _: Device) -> None:
+        driver_threads.stop([self._running.pop()])
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -165,10 +178,13 @@ def _accept(
             _end_with(own)
 
     os.register_at_fork(after_in_child=in_child)
+    host, port = listener.getsockname()
+    # A tracker would give out the address that it is called from, where we may not be listening.
+    address = None if host == "0.0.0.0" else host
     while True:
         # It raises when a session is killed, and on what a stray client sends.
         with contextlib.suppress(RuntimeError, ValueError, IndexError, struct.error):
-            server._listen_loop(listener, listener.getsockname()[1], key, tracker, None, None)
+            server._listen_loop(listener, port, key, tracker, None, address)
         time.sleep(0.1)
 
 

@@ -204,7 +204,7 @@ class Session:
             )
         size = math.prod(shape) * np.dtype(result.dtype).itemsize
         own, other = (slot.memory, None) if result.extends else (slot.spare, slot.memory)
-        if slot.device != device:
+        if slot.device != device or arrays.place_of(slot.value)[0].is_stale:
             own = other = None
         machine, holdings = self._resources.machine, self._resources.holdings[device]
         if own is None or own.handle.size < size:

@@ -22,6 +22,7 @@ from tvmsched.errors import DeviceError, FallbackWarning, InputError, NodeError
 from tvmsched.model.arguments import on_host
 from tvmsched.partition.placer import Choice, Constraints, Placer
 from tvmsched.runtime.devices.arrays import Array, Tensor
+from tvmsched.runtime.devices.base import Stream
 from tvmsched.runtime.execution import continuations
 from tvmsched.runtime.execution.binding import Span, Turns
 from tvmsched.runtime.execution.executor import Executor, Resources, Specialisation
@@ -169,14 +170,18 @@ class Specialiser:
 
     def _with_fallback(self, call: CallSignature, attempt: Callable[[Specialisation], T]) -> T:
         """Try a call's plan, and try again with another for as long as devices fail."""
-        crowded = 0
+        crowded, may_reconnect = 0, True
         while True:
             ready = self.ready.get(call) or self.specialise(call)
             try:
                 return attempt(ready)
             except FaultError as error:
                 with _compiling:
-                    self._record(call, error.faults, ready.executor.plan)
+                    used = {name: x.stream for name, x in ready.executor.contexts.items()}
+                    if may_reconnect and self._reconnected(error.faults, used):
+                        may_reconnect = False
+                    else:
+                        self._record(call, error.faults, ready.executor.plan)
             except OverBudgetError:
                 # The constants of other plans may be in the way, and else there is no room.
                 with _compiling:
@@ -187,6 +192,13 @@ class Specialiser:
                         del self.ready[other]
                 gc.collect()
             del ready  # its memory may be needed
+
+    def _reconnected(self, faults: Sequence[Fault], used: Mapping[str, Stream]) -> bool:
+        """Return whether the faults came from a lost connection, for which there is a new one."""
+        failed = {x.device for x in faults} & used.keys()
+        if failed.intersection(stale := self._machine.stale()) and self.resources.reconnect(stale):
+            self.ready.clear()
+        return any(self._machine.stream(name) is not used[name] for name in failed)
 
     def reserve(self, call: CallSignature) -> None:
         self._with_fallback(call, Specialisation.reserve)
@@ -236,12 +248,17 @@ class Specialiser:
 
     def specialise(self, call: CallSignature) -> Specialisation:
         with _compiling:
+            may_reconnect = True
             while call not in self.ready:
                 faults, plan = [*self._faults[None], *self._faults.get(call, ())], None
                 try:
                     plan, values = self.plan(call, faults)
                     ready = Specialisation(self._executor(plan, values), values)
                 except FaultError as error:
+                    lost = {name: self._machine.stream(name) for name in self._machine.stale()}
+                    if may_reconnect and self._reconnected(error.faults, lost):
+                        may_reconnect = False
+                        continue
                     if set(error.faults) <= set(faults):  # or this would never end
                         raise DeviceError(str(error)) from None
                     self._record(call, error.faults, plan)

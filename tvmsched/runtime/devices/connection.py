@@ -1,35 +1,47 @@
 """This module connects to `tvmsched serve`, over TVM's RPC.
 
-TVM's calls block with no timeout, so a thread makes them, and is abandoned if one goes silent. A
+TVM's calls block with no timeout, so a thread makes them. It goes through the FFI's C interface,
+since TVM's Python package aborts the process if such a call returns while Python is exiting. A
 server takes only a few clients, so all of a process's models share a connection, and it is closed
 once nothing uses it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import queue
+import socket
+import struct
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent import futures
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tvmsched.errors import DeviceError, reason
+from tvmsched.runtime.host import interrupts, native
 
 T = TypeVar("T")
 
 PREFIX = "tvmsched."
 """The names of the functions that the server registers start with this."""
-PROTOCOL = 2
+PROTOCOL = 3
 """This numbers the forms of those functions' arguments. Both ends must have the same."""
+UNFINISHED = "unfinished"
+"""A server gives this answer while its kernels run on, and is then told to `wait` or to `stop`."""
+POLL_SECONDS = 0.1
 
 _LINGER_SECONDS = 1.0
-# Asking whether a device exists is often done several times in a row.
+# Asking whether a device exists is often done several times in a row. A silent link has this
+# long to answer after all, and so to keep what it holds.
 _REMEMBER_FAILURE_SECONDS = 1.0
 _MOST_CONNECT_SECONDS = 10.0
+# A tracker may offer a server that has just gone.
+_MOST_OFFERS = 5
 
 
 def timeout() -> float:
@@ -42,67 +54,134 @@ def timeout() -> float:
     raise DeviceError(f"TVMSCHED_RPC_TIMEOUT is a number of seconds, not {given!r}")
 
 
+@dataclass
+class _Job:
+    name: str
+    arguments: Sequence[str | bytes]
+    reply: futures.Future[str | bytes] = field(default_factory=futures.Future)
+    is_wanted: bool = True
+
+
 class Link:
     def __init__(self, host: str, port: int, key: str) -> None:
         self.failure: tuple[str, float] | None = None
+        """This says why the link can't be used now, and since when."""
         self.is_closed = False
         self.released: list[int] = []
         """These go with the next call, since the collector may run in the middle of one."""
         self.users = weakref.WeakValueDictionary[str, Any]()
         """The link stays open while any of these, a stream for each device, is alive."""
         self._process, self._lock = os.getpid(), threading.Lock()
-        self._jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        from tvm import rpc  # before the clock starts
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._overdue: _Job | None = None
+        from tvm.rpc import base  # before the clock starts
 
-        threading.Thread(target=self._serve, args=(rpc, host, port, key), daemon=True).start()
+        threading.Thread(target=self._serve, args=(base, host, port, key), daemon=True).start()
 
-    def _serve(self, rpc: Any, host: str, port: int, key: str) -> None:
-        session, functions = None, {}
-        while not (self.failure or self.is_closed):
+    @property
+    def is_lost(self) -> bool:
+        """Return whether it is time to connect anew."""
+        failure = self.failure
+        age = time.monotonic() - failure[1] if failure and not self._has_answered_late() else 0
+        return self.is_closed or age >= _REMEMBER_FAILURE_SECONDS
+
+    def _has_answered_late(self) -> bool:
+        return bool((job := self._overdue) and job.reply.done() and not job.reply.exception())
+
+    def _serve(self, base: Any, host: str, port: int, key: str) -> None:
+        session: native.Object | None = None
+        functions: dict[str, native.Object] = {}
+
+        def ask(name: str, *arguments: str | bytes) -> str | bytes:
+            if name not in functions:
+                functions[name] = native.call(
+                    "ffi.ModuleGetFunction", session, PREFIX + name, False
+                )
+            return functions[name].read(*arguments)
+
+        while not (self.is_closed and self._jobs.empty()):
             try:
-                name, args, future = self._jobs.get(timeout=_LINGER_SECONDS)
+                job = self._jobs.get(timeout=_LINGER_SECONDS)
             except queue.Empty:
                 with _opening:
-                    self.is_closed = not self.users
+                    self.is_closed |= not self.users
                 continue
             try:
-                if session is None:
-                    tracker = rpc.connect_tracker(host, port) if key else None
-                    session = tracker.request(key) if tracker else rpc.connect(host, port)
-                if name not in functions:
-                    functions[name] = session.get_function(PREFIX + name)
-                future.set_result(functions[name](*args))
-            except Exception as error:  # TVM raises many types
-                future.set_exception(DeviceError(_explained(error, is_open=session is not None)))
+                session = session or _open(base, host, port, key)
+                reply = ask(job.name, *job.arguments)
+                while reply == UNFINISHED:
+                    reply = ask("wait" if job.is_wanted else "stop", json.dumps([[], "cpu"]))
+                job.reply.set_result(reply)
+            except (DeviceError, OSError, RuntimeError, ValueError) as error:
+                self.failure = _explained(error, is_open=session is not None), time.monotonic()
+                self._overdue = None
+                self.is_closed |= bool(functions)  # a new link may well work at once
+                job.reply.set_exception(DeviceError(self.failure[0]))
+                return
 
     def call(self, name: str, request: Any, blobs: Sequence[bytes], seconds: float) -> Any:
         """Call a function of the server, which takes JSON and bytes and returns one of them."""
         if self._process != os.getpid():
             raise DeviceError("its connection belongs to the process that this one forked from")
         with self._lock:
-            if self.failure:
-                raise DeviceError(self.failure[0])
+            self._recover()
             released = [self.released.pop() for _ in range(len(self.released))]
-            future: Future[Any] = Future()
-            self._jobs.put((name, (json.dumps([released, request]), *blobs), future))
+            job = _Job(name, (json.dumps([released, request]), *blobs))
             try:
-                reply = future.result(seconds)
-            except (TimeoutError, DeviceError) as error:
-                why = str(error) or f"it was silent for {seconds:g} s, or has too many clients"
-                self.failure = why, time.monotonic()
-                raise DeviceError(why) from None
-        if not isinstance(reply, str):
+                self._jobs.put(job)
+                if not self._is_answered(job, time.monotonic() + seconds):
+                    why = f"it was silent for {seconds:g} s, or has too many clients"
+                    self.failure, self._overdue = (why, time.monotonic()), job
+                    raise DeviceError(why)
+            finally:
+                job.is_wanted = False
+        if not isinstance(reply := job.reply.result(), str):
             return reply
         failure, answer = json.loads(reply)
         if failure:
             raise DeviceError(failure)
         return answer
 
+    def _is_answered(self, job: _Job, deadline: float) -> bool:
+        while (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                job.reply.exception(min(left, POLL_SECONDS))
+                return True
+            interrupts.check()
+            if self.failure and not job.reply.done():  # an abandoned job before it has failed
+                raise DeviceError(self.failure[0])
+        return job.reply.done()
+
+    def _recover(self) -> None:
+        """Raise if the link has failed, unless the answer that it timed out on has since come."""
+        if (job := self._overdue) and (failure := self.failure):
+            left = failure[1] + _REMEMBER_FAILURE_SECONDS - time.monotonic()
+            futures.wait([job.reply], max(left, 0))
+            with _opening:
+                if self._has_answered_late() and not self.is_closed:
+                    self.failure = self._overdue = None
+        if self.failure or self.is_closed:
+            raise DeviceError(self.failure[0] if self.failure else "the connection was closed")
+
+
+def _open(base: Any, host: str, port: int, key: str) -> native.Object:
+    if not key:
+        return native.call("rpc.Connect", host, port, "", False)
+    with socket.create_connection((host, port)) as tracker:
+        tracker.sendall(magic := struct.pack("<i", base.RPC_TRACKER_MAGIC))
+        if base.recvall(tracker, len(magic)) == magic:
+            for _ in range(_MOST_OFFERS):
+                base.sendjson(tracker, [base.TrackerCode.REQUEST, key, "", 1])
+                _, server = base.recvjson(tracker)
+                with contextlib.suppress(native.NativeError):
+                    return native.call("rpc.Connect", *server, False)
+    raise DeviceError("the tracker gave no server")
+
 
 def _explained(error: Exception, *, is_open: bool) -> str:
     if not is_open:
         return "it refused the connection: start `tvmsched serve` there"
-    if isinstance(error, AttributeError) or "has no function" in str(error):
+    if "ModuleGetFunction gave nothing" in str(error):
         return "it is a TVM server, but not `tvmsched serve`"
     return f"the connection was lost ({reason(error)})"
 
@@ -127,10 +206,18 @@ def connect(
 
     With a `key`, the address is that of a tracker, which chooses the server.
     """
-    with _opening:
-        link = _links.get((host, port, key))
-        age = time.monotonic() - link.failure[1] if link and link.failure else 0
-        if link is None or link.is_closed or age > _REMEMBER_FAILURE_SECONDS:
-            link = _links[host, port, key] = Link(host, port, key)
-        user = link.users[device] = link.users.get(device) or make(link)
-    return user, link.call("describe", device, (), min(timeout(), _MOST_CONNECT_SECONDS))
+    address = host, port, key
+    while True:
+        with _opening:
+            link = _links.get(address)
+            if is_new := link is None or link.is_lost:
+                if link:
+                    link.is_closed = True
+                _links[address] = Link(*address)
+            link = _links[address]
+            user = link.users[device] = link.users.get(device) or make(link)
+        try:
+            return user, link.call("describe", device, (), min(timeout(), _MOST_CONNECT_SECONDS))
+        except DeviceError:
+            if is_new or not link.is_closed:
+                raise

@@ -56,6 +56,21 @@ class Machine:
             self._streams[device] = self.devices[device]._stream()
         return self._streams[device]
 
+    def stale(self) -> list[str]:
+        """List the devices whose connections have been lost."""
+        return [name for name, stream in self._streams.items() if stream.is_stale]
+
+    def reconnect(self, device: str) -> bool:
+        """Take a device's new stream, and return whether it has one."""
+        try:
+            stream = self.devices[device]._stream()
+        except DeviceError:
+            return False
+        if target := self.devices[device]._describe():  # a tracker may have given another server
+            self.targets = self.targets | {device: target}
+        self._streams[device] = stream
+        return True
+
     def threads(self, device: str) -> int:
         if is_cpu(device):
             return self._threads.get(device, self._default)

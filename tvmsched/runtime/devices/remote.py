@@ -113,13 +113,15 @@ class _Handle:
         weakref.finalize(self, stream.link.released.append, number).atexit = False
 
 
-def _encoded(value: Any) -> Any:
+def _encoded(value: Any, link: connection.Link) -> Any:
     """Return a value as JSON, with a tag on each handle and on each named tuple."""
     if isinstance(value, _Handle):
+        if value.stream.link is not link:  # its number would name something else
+            raise DeviceError("what it held was lost with an earlier connection")
         return {"Handle": value.number}
     if not isinstance(value, list | tuple):
         return value
-    parts = list(map(_encoded, value))
+    parts = [_encoded(x, link) for x in value]
     return {type(value).__name__: parts} if hasattr(value, "_fields") else parts
 
 
@@ -129,9 +131,13 @@ class _Stream(Stream):
     def __init__(self, device: Remote, link: connection.Link) -> None:
         self._device, self.link = device, link
 
+    @property
+    def is_stale(self) -> bool:
+        return self.link.is_lost
+
     def _call(self, what: str, name: str, *args: Any, blobs: Sequence[bytes] = ()) -> Any:
-        request = [str(self._device.local), *_encoded(args)]
         try:
+            request = [str(self._device.local), *_encoded(args, self.link)]
             return self.link.call(name, request, blobs, connection.timeout())
         except DeviceError as error:
             raise DeviceError(f"{self._device} cannot {what}: {error}") from None
