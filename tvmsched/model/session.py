@@ -204,7 +204,7 @@ class Session:
             )
         size = math.prod(shape) * np.dtype(result.dtype).itemsize
         own, other = (slot.memory, None) if result.extends else (slot.spare, slot.memory)
-        if slot.device != device:
+        if slot.device != device or arrays.place_of(slot.value)[0].is_stale:
             own = other = None
         machine, holdings = self._resources.machine, self._resources.holdings[device]
         if own is None or own.handle.size < size:
@@ -216,7 +216,7 @@ class Session:
                     else layout.state_capacity(size)
                 )
                 room = max(size, min(roomy, machine.limits(device).largest_buffer))
-            own = self._resources.allocate(device, room)
+            own = self._resources.allocate(device, room, f"the state {name!r}")
         value = Array(
             shape, result.dtype, machine.devices[device], machine.stream(device), own.handle.memory
         )
