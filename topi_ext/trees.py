@@ -18,8 +18,8 @@ BELOW, EQUAL, ABOVE, MISSING = 1, 2, 4, 8
 def descend(x: te.Tensor, roots: te.Tensor, branches: te.Tensor, splits: te.Tensor) -> te.Tensor:
     """Return the leaf that each row of `x` reaches in each tree. The trees must have no cycle.
 
-    A row of `branches` has a feature, a test against its split, and where to go if that is false and
-    if true. A place of `n` is a branch, and one of `-1 - n` is a leaf.
+    A row of `branches` has a feature, a test against its split, and where to go if that is false
+    and if true. A place of `n` is a branch, and one of `-1 - n` is a leaf.
     """
     (rows, _), (count,) = shape_of(x), shape_of(roots)
 

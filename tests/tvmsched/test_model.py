@@ -36,7 +36,7 @@ GOOD = np.zeros((2, 3), np.float32)
         ([GOOD, GOOD], {"self": GOOD}, "'self' is given twice"),
         ([GOOD, GOOD.T], {}, r"'self' has shape \(3, 2\).*float32\[rows, 3\]"),
         ([GOOD, GOOD[0]], {}, r"'self' has shape \(3,\)"),
-        ([GOOD, GOOD[:1]], {}, "'self' has rows = 1, but 'left.0' has rows = 2"),
+        ([GOOD, GOOD[[0, 1, 0]]], {}, "'self' has rows = 3, but 'left.0' has rows = 2"),
         ([GOOD, GOOD.astype(float)], {}, "'self' is float64.*astype"),
         ([GOOD, None], {}, "'self' is object"),
         ([GOOD, "text"], {}, "'self' is str"),

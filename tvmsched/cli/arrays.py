@@ -7,12 +7,14 @@ import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tvmsched.errors import InputError, reason
 from tvmsched.runtime.formats import archive
-from tvmsched.runtime.plan.signature import Input, unknown_name
+from tvmsched.runtime.plan.dtypes import NARROW
+from tvmsched.runtime.plan.signature import SEQUENCE, Input, unknown_name
 
 _MAGIC = (b"\x93NUMPY", b"PK")
 
@@ -31,6 +33,8 @@ def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:
 
 
 def read_inputs(words: Sequence[str], specs: Sequence[Input]) -> dict[str, np.ndarray]:
+    for spec in (x for x in specs if SEQUENCE in getattr(x, "layers", ())):
+        raise InputError(f"input {spec.name!r} is a sequence: call this model from Python")
     names = [spec.name for spec in specs]
     named: list[tuple[str, np.ndarray]] = []
     unnamed: list[np.ndarray] = []
@@ -61,6 +65,23 @@ def read_inputs(words: Sequence[str], specs: Sequence[Input]) -> dict[str, np.nd
     if len(unnamed) > len(free):
         raise InputError(f"got {len(feed) + len(unnamed)} inputs, but the model takes {len(names)}")
     return feed | dict(zip(free, unnamed, strict=False))
+
+
+def as_arrays(names: Sequence[str], results: Sequence[Any]) -> dict[str, np.ndarray]:
+    """Return outputs as plain arrays. A sequence gives one for each element, and a map each key."""
+    found: dict[str, np.ndarray] = {}
+    for name, result in zip(names, results, strict=True):
+        if isinstance(result, list) and result and isinstance(result[0], dict):
+            found |= {f"{name}[{key}]": np.array([x[key] for x in result]) for key in result[0]}
+        elif isinstance(result, list):
+            found |= as_arrays([f"{name}[{i}]" for i in range(len(result))], result)
+        elif result is not None:
+            kind = result.dtype.name
+            wide = "float32" if "float" in kind else "int8"
+            found[name] = result.astype(
+                str if kind == "object" else wide if kind in NARROW else kind, copy=False
+            )
+    return found
 
 
 def check_destination(path: Path, outputs: Sequence[str]) -> None:
@@ -96,6 +117,8 @@ def read_outputs(path: Path, names: Sequence[str]) -> list[np.ndarray]:
 
 def difference(result: np.ndarray, expected: np.ndarray) -> float:
     """Return the error relative to the largest element. Integers, NaN and inf must be equal."""
+    if result.dtype.kind == "U":
+        return 0.0 if np.array_equal(result, expected) else math.inf
     if result.shape != expected.shape or np.array_equal(result, expected, equal_nan=True):
         return 0.0 if result.shape == expected.shape else math.inf
     close = np.isfinite(result) & np.isfinite(expected) & (result.dtype.kind == "f")

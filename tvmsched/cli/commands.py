@@ -100,9 +100,10 @@ def run(options: Namespace) -> None:
         if options.output:
             arrays.check_destination(options.output, model.output_names)
         results = model(**arrays.read_inputs(options.inputs, model.inputs))
-    outputs = dict(zip(model.output_names, results, strict=True))
+    outputs = arrays.as_arrays(model.output_names, results)
     entries = [_describe(*pair) for pair in outputs.items()]
     if options.output:
+        arrays.check_destination(options.output, list(outputs))
         arrays.write_outputs(options.output, outputs)
         lines = [_line(*pair) for pair in outputs.items()]
         data = {"outputs": entries, "file": str(options.output)}
@@ -111,7 +112,8 @@ def run(options: Namespace) -> None:
     for entry, array in zip(entries, outputs.values(), strict=True) if options.json else ():
         # JSON has no NaN or infinity, so they are spelled as strings.
         values = array.astype(object)
-        values[~np.isfinite(array)] = array[~np.isfinite(array)].astype(str)
+        if array.dtype.kind == "f":
+            values[~np.isfinite(array)] = array[~np.isfinite(array)].astype(str)
         entry["values"] = values.tolist()
     lines = [
         f"{_line(name, x)}\n{np.array2string(x, threshold=100)}" for name, x in outputs.items()
@@ -239,16 +241,16 @@ def check(options: Namespace) -> None:
     """Check a model's answers on its devices, and time it. Falling back is a failure."""
     with _opened(options) as model:
         feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
-        results = model(**feed)
+        results = arrays.as_arrays(model.output_names, model(**feed))
         calls, seconds = timeit.Timer(lambda: model(**feed)).autorange()
     for step in (step for step in model.placement if step.reason.startswith("fallback")):
         raise DeviceError(f"{step.nodes[0]!r} ran on {step.device} as a {step.reason}")
     if options.expected:
-        expected = arrays.read_outputs(options.expected, model.output_names)
+        expected = arrays.read_outputs(options.expected, list(results))
     else:
         with _opened(options, devices=None, pin=None, memory=None, fallback="cpu") as on_cpu:
-            expected = on_cpu(**feed)
-    error = max(map(arrays.difference, results, expected), default=0.0)
+            expected = list(arrays.as_arrays(model.output_names, on_cpu(**feed)).values())
+    error = max(map(arrays.difference, results.values(), expected), default=0.0)
     against = str(options.expected or "the CPU")
     if error > _TOLERANCE:
         raise DeviceError(f"the outputs differ from {against} by {error:.1e} of the largest")

@@ -1,10 +1,12 @@
 """The operators of ai.onnx.ml, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 import tvmsched as ts
-from tests.nets import Net, assert_close, reference
+from tests.nets import Net, reference
+from tvmsched import cli
 
 ML = {"domain": "ai.onnx.ml"}
 _MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
@@ -105,7 +107,7 @@ def test_tree_classifiers(scores, least, options):
     net.check(*net.TreeEnsembleClassifier(net.input(_rows(net)), outputs=2, **options))
 
 
-def test_labels_that_are_strings_and_scores_that_are_maps():
+def test_labels_that_are_strings_and_scores_that_are_maps(tmp_path, monkeypatch):
     net, names = Net(), {"classlabels_strings": ["cat", "dög", "eel"]}
     label, scores = net.TreeEnsembleClassifier(
         net.input(_rows(net)), outputs=2, **names, **_forest(net, "class", 3)
@@ -117,6 +119,14 @@ def test_labels_that_are_strings_and_scores_that_are_maps():
     )
     assert labels.tolist() == due_labels.tolist()
     assert maps == [pytest.approx(x, abs=1e-6) for x in due_maps]
+
+    monkeypatch.chdir(tmp_path)
+    onnx.save(proto, "trees.onnx")
+    np.savez("rows.npz", **net.feed)
+    assert cli.main(["run", "trees.onnx", "rows.npz", "-o", "found.npz"]) == 0
+    assert cli.main(["check", "trees.onnx", "rows.npz", "--expected", "found.npz"]) == 0
+    written, cats, *_ = np.load("found.npz").values()
+    assert (written.tolist(), cats.tolist()) == (labels.tolist(), [x["cat"] for x in maps])
 
 
 @pytest.mark.parametrize(

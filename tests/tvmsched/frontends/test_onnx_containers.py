@@ -35,7 +35,8 @@ def test_fixed_sequences_are_part_of_one_plan(compiles):
 _STACKING = """g (float[n, 3] x, int64 trips) => (float[a, b] y, seq(float[3]) all) {
     rows = SplitToSequence <keepdims = 0> (x)
     none = SequenceEmpty ()
-    all = Loop (trips, "", none) <body = b (int64 i, bool c, seq(float[3]) s) => (bool d, seq(float[3]) t) {
+    all = Loop (trips, "", none) <body = b (int64 i, bool c, seq(float[3]) s)
+        => (bool d, seq(float[3]) t) {
         d = Identity(c)  row = SequenceAt(rows, i)  e = Exp(row)  t = SequenceInsert(s, e) }>
     y = ConcatFromSequence <axis = 1, new_axis = 1> (all)
 }"""
@@ -52,11 +53,13 @@ def test_a_loop_that_appends_needs_no_plan_for_each_length(compiles):
         model(x, 10)
 
 
-_EDITING = """g (seq(float[?, ?]) s, int64 at, optional(float[2, 2]) more) => (seq(float[?, ?]) t, float[?, ?] y) {
+_EDITING = """g (seq(float[?, ?]) s, int64 at, optional(float[2, 2]) more)
+    => (seq(float[?, ?]) t, float[?, ?] y) {
     y = SequenceAt(s, at)
     has = OptionalHasElement(more)
     t = If (has) <
-        then_branch = a () => (seq(float[?, ?]) u) { m = OptionalGetElement(more)  u = SequenceInsert(s, m, at) },
+        then_branch = a () => (seq(float[?, ?]) u) {
+            m = OptionalGetElement(more)  u = SequenceInsert(s, m, at) },
         else_branch = b () => (seq(float[?, ?]) v) { v = SequenceErase(s, at) }>
 }"""
 
@@ -89,9 +92,11 @@ def test_an_empty_optional_is_none_and_has_no_element():
 
 
 def test_scan_of_opset_8_with_lengths():
-    text = """g (int64[2] n, float[2, 3] h, float[2, 4, 3] x) => (float[2, 3] y, float[2, 4, 3] all) {
+    text = """g (int64[2] n, float[2, 3] h, float[2, 4, 3] x)
+        => (float[2, 3] y, float[2, 4, 3] all) {
         y, all = Scan (n, h, x) <num_scan_inputs = 1, directions = [1],
-            body = b (float[3] s, float[3] e) => (float[3] t, float[3] o) { t = Add(s, e)  o = Neg(t) }> }"""
+            body = b (float[3] s, float[3] e) => (float[3] t, float[3] o) {
+                t = Add(s, e)  o = Neg(t) }> }"""
     net, proto = Net(), _parsed(text, 8)
     _check(ts.compile(proto), proto, n=np.array([4, 2]), h=net.random(2, 3), x=net.random(2, 4, 3))
 

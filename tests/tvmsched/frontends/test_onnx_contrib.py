@@ -188,6 +188,17 @@ def test_operators_on_bytes(dtype):
         net.QLinearSoftmax(*a, *fine, axis=1, opset=13, **MS),
         net.QLinearConcat(*out, *a, *b, axis=1, **MS),
         net.QLinearWhere(net.input(net.random(6) > 0), *a, *b, *out, **MS),
+        net.QLinearConv(
+            *a,
+            _bytes(net, 4, 6, 1, 1, dtype=np.int8) // 2,
+            0.003,
+            np.int8(0),
+            *out,
+            channels_last=1,
+            **MS,
+        ),
+        net.NhwcMaxPool(a[0], kernel_shape=[2, 2], **MS),
+        net.QuantizeLinear(net.DequantizeLinear(*a, **MS), *out, **MS),
         net.QLinearAveragePool(*a, *out, kernel_shape=[3, 3], **MS),
         net.QLinearGlobalAveragePool(*a, *out, channels_last=1, **MS),
         net.QGemm(
@@ -201,8 +212,12 @@ def test_dynamically_quantised_layers():
     weights = _bytes(net, 24, 48, dtype=np.int8) // 2
     scales, bias = np.float32(net.rng.random(48) / 300), net.random(48)
     x, small = net.input(_bytes(net, 2, 5, 24)), (np.uint8(120), np.int8(0))
-    mask = net.input(np.int32([5, 3]))
+    mask, ids = net.input(np.int32([5, 3])), net.input(np.int32(net.rng.integers(0, 2, (2, 5))))
+    tables = *(_bytes(net, *shape) for shape in [(6, 24)] * 3 + [(24,)] * 2), ids
     net.check(
+        *net.QEmbedLayerNormalization(
+            ids, ids, *tables, *[0.01] * 5, *[small[0]] * 5, epsilon=1e-5, outputs=2, **MS
+        ),
         net.DynamicQuantizeMatMul(
             net.input((2, 5, 24)), weights, scales, np.zeros(48, np.int8), bias, **MS
         ),
@@ -214,7 +229,7 @@ def test_dynamically_quantised_layers():
 
 
 def test_a_quantised_lstm_is_the_lstm_of_its_weights():
-    """ONNX Runtime's own also rounds the activations at each step, so its plain one is the oracle."""
+    """ONNX Runtime's also rounds the activations at each step, so its plain one is the oracle."""
     net, oracle = Net(), Net()
     x, weights = net.random(4, 2, 6), [_bytes(net, 2, n, 20) for n in (6, 5)]
     scale, zero = np.float32(net.rng.random((2, 20)) / 200), _bytes(net, 2, 20)

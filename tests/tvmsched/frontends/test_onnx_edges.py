@@ -19,7 +19,8 @@ REPORTED = Path(__file__).parents[4] / "shared" / "reported"
 @pytest.mark.skipif(not REPORTED.exists(), reason="needs ../shared")
 @pytest.mark.thorough
 def test_the_reported_models():
-    assert (paths := sorted(REPORTED.glob("*.onnx")))
+    paths = sorted(REPORTED.glob("*.onnx"))
+    assert paths
     for path in paths:
         feed = dict(np.load(path.with_suffix(".npz")))
         due = feed.pop("expected")
@@ -80,7 +81,7 @@ def test_computed_scales_and_sizes_compile_once(by, options, compiles):
     )
     model = _check_calls(net, y, (net.feed | {by: each} for each in values))
     assert len(compiles) == 2
-    with pytest.raises(ts.InputError, match="not a positive number|can't resize|not valid"):
+    with pytest.raises(ts.InputError, match=r"not a positive number|can't resize|not valid"):
         model(net.feed["x"], -values[0])
 
 
@@ -150,6 +151,12 @@ def test_forms_that_the_checker_refuses():
     norm = net.GroupNormalization(x, *net.random(2, 2), num_groups=2)
     a, b = (net.input(net.random(1, n), shape=["batch", "length"]) for n in (3, 7))
     net.check(net.STFT(signal, 8, net.random(16)), norm, net.Concat(a, b, axis=1))
+
+
+def test_the_lowest_and_highest_frequencies_of_a_real_signal_are_real():
+    net = Net()
+    (spectra,) = net.run(net.STFT(net.input((1, 100, 1)), 5, net.random(20)))
+    assert not spectra[:, :, [0, 10], 1].any()
 
 
 def test_batch_statistics_and_determinants():

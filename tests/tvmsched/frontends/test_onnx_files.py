@@ -11,7 +11,7 @@ from tests.nets import Net, assert_close, reference, small_cnn
     [
         (None, "No such file"),
         (b"", "empty"),
-        (b"<!DOCTYPE html><html>Not found</html>", "not an ONNX model"),
+        (b"<!DOCTYPE html><html>Not found</html>", "is text, not binary ONNX"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
@@ -55,12 +55,12 @@ def test_corrupt_files_give_results_or_our_errors(tmp_path):
 def test_all_that_is_unsupported_is_listed_at_once():
     net = Net()
     x = net.Frobnicate(net.input((2, 2)), name="first")
-    x = net.Relu(net.Det(net.Det(x, name="second")), domain="com.example")
+    x = net.Relu(net.RegexFullMatch(net.RegexFullMatch(x, name="second")), domain="com.example")
     with pytest.raises(ts.ModelError) as caught:
         ts.compile(net.model(net.Abs(x, scale=2.0)))
     for part in (
         "Frobnicate (node 'first')",
-        "Det (node 'second' and 1 more)",
+        "RegexFullMatch (node 'second' and 1 more)",
         "com.example.Relu",
         "Abs with scale",
     ):
@@ -76,7 +76,7 @@ def test_malformed_graphs():
         (net.MatMul(x, x, name="square"), r"'square' \(MatMul\)"),
         (net.Reshape(x, [4, 2], name="bend"), r"'bend' \(Reshape\)"),
         (net.Add(x, [1], name="mixed"), r"'mixed' \(Add\)"),
-        (net.BatchNormalization(x, *net.random(4, 3), training_mode=1, outputs=3)[0], "training"),
+        (net.BatchNormalization(x, *net.random(4, 2)), "BatchNormalization"),
     ):
         with pytest.raises(ts.ModelError, match=message) as caught:
             ts.compile(net.model(output))
@@ -86,7 +86,7 @@ def test_malformed_graphs():
 def test_models_as_exporters_leave_them(capfd):
     net, proto = small_cnn()
     expected = reference(proto, net.feed)
-    net.Det("image")  # unsupported, but dead
+    net.RegexFullMatch("image")  # unsupported, but dead
     net.nodes.reverse()
     net.input(np.zeros(2, np.int8), "unused/入力 1")
     for node in net.nodes:

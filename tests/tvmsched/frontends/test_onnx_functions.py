@@ -62,7 +62,12 @@ def _doubling(depth, calls):
         ("F0 (x)", _doubling(40, 2), 18, "over 1,000,000 nodes"),
         ("F0 (x)", _doubling(200, 1), 18, "over 100 deep"),
         ("F0 (x)", ["F0 (a) => (b) { b = Softmax (a) }"], 11, "Softmax of opset 11"),
-        ("F0 (x)", ["F0 (a) => (b) { b = Det (a) }"], 18, r"Det \(node 'F0_0/Det_0'\)"),
+        (
+            "F0 (x)",
+            ["F0 (a) => (b) { b = RegexFullMatch (a) }"],
+            18,
+            r"RegexFullMatch \(node 'F0_0/RegexFullMatch_0'\)",
+        ),
         ("Leaky <slop = 1.0> (x)", [LEAKY], 18, "Leaky has no 'slop'"),
         ("Leaky (x, x)", [LEAKY], 18, "more inputs or outputs"),
         ("Missing (x)", [LEAKY], 18, "own.Missing"),

@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tvmsched as ts
 from tests.nets import Net, python
+from topi_ext import blocks
 from tvmsched.runtime.plan.dtypes import NARROW
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -97,3 +98,14 @@ def test_weights_stay_packed_in_a_saved_model(dtype, tmp_path):
     printed = python(script + "; print(y.dtype, (y.astype(float) + 0).tolist())", path)
     due = (codes.astype(np.float32) * scales.repeat(11, 0)).astype(BFLOAT16)
     assert printed.strip() == f"bfloat16 {(due.astype(float) + 0).tolist()}"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", blocks.FORMATS)
+def test_blocks_of_gguf(name):
+    net, form = Net(opset=29), blocks.FORMATS[name]
+    data = net.input(net.rng.integers(0, 256, 6 * form.size, np.uint8))
+    proto = net.model(
+        net.DequantizePacked(data, format=f"gguf:{name}", shape=[3, 2 * form.elements])
+    )
+    _assert_same(*ts.compile(proto)(**net.feed), *ReferenceEvaluator(proto).run(None, net.feed))

@@ -14,7 +14,8 @@ _REDUCE = "axes keepdims noop_with_empty_axes"
 _RECURRENT = "activation_alpha activation_beta activations clip direction hidden_size layout"
 _PLAIN = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
-    Cos Cosh Det Div Equal Erf Exp Expand Floor GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
+    Cos Cosh Det Div Equal Erf Exp Expand Floor GlobalAveragePool GlobalMaxPool Greater
+    GreaterOrEqual
     HardSwish Identity IsNaN Less LessOrEqual Log MatMul Max Mean Min Mish Mul Neg Not Or PRelu Pow
     Reciprocal Relu Round Sigmoid Sign Sin Sinh Size Softplus Softsign Sqrt Sub Sum Tan Tanh
     Tile Where Xor
@@ -50,6 +51,7 @@ _WITH_ATTRIBUTES = {
     "DeformConv": "dilations group kernel_shape offset_group pads strides",
     "DepthToSpace": "blocksize mode",
     "DequantizeLinear": "axis block_size output_dtype",
+    "DequantizePacked": "format output_dtype shape",
     "DFT": "axis inverse onesided",
     "Dropout": "ratio seed",
     "Einsum": "equation",
@@ -113,8 +115,8 @@ _WITH_ATTRIBUTES = {
     "RNN": _RECURRENT,
     "RoiAlign": "coordinate_transformation_mode mode output_height output_width sampling_ratio "
     "spatial_scale",
-    "Scan": "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes "
-    "scan_output_directions",
+    "Scan": """body directions num_scan_inputs scan_input_axes scan_input_directions
+        scan_output_axes scan_output_directions""",
     "Scatter": "axis",
     "ScatterElements": "axis reduction",
     "ScatterND": "reduction",
@@ -170,7 +172,6 @@ _MICROSOFT = dict.fromkeys(
     "QLinearConv": f"{_WINDOW} channels_last group",
     "QLinearGlobalAveragePool": "channels_last",
     "QLinearLeakyRelu": "alpha",
-    "QLinearReduceMean": "axes keepdims",
     "QLinearSoftmax": "axis opset",
     "QuantizeLinear": "axis",
     "QuickGelu": "alpha",
@@ -186,7 +187,8 @@ _TREES = """
 _ML = {
     "ArrayFeatureExtractor": "",
     "Binarizer": "threshold",
-    "Imputer": "imputed_value_floats imputed_value_int64s replaced_value_float replaced_value_int64",
+    "Imputer": """imputed_value_floats imputed_value_int64s replaced_value_float
+        replaced_value_int64""",
     "LinearClassifier": """classlabels_ints classlabels_strings coefficients intercepts multi_class
         post_transform""",
     "LinearRegressor": "coefficients intercepts post_transform targets",

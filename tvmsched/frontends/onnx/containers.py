@@ -41,9 +41,9 @@ class _Value(NamedTuple):
 
 def unwrapped(kind: onnx.TypeProto) -> tuple[tuple[str, ...], onnx.TypeProto]:
     """Return the containers of a type, and what is inside them."""
-    layers = []
+    layers: list[str] = []
     for layer in (OPTIONAL, SEQUENCE):
-        if kind.HasField(field := f"{layer}_type"):  # type: ignore[arg-type]
+        if kind.HasField(field := f"{layer}_type"):
             layers, kind = [*layers, layer], getattr(kind, field).elem_type
     return tuple(layers), kind
 
@@ -154,9 +154,8 @@ class _Rewriter:
                     self._define(name, value)
                 continue
             for value in (x for x in given if x.layers):
-                raise UnsupportedError(
-                    f"node {node.name!r} ({operator}) is not supported on {' of '.join(value.layers)}"
-                )
+                kind = " of ".join(value.layers)
+                raise UnsupportedError(f"node {node.name!r} ({operator}) can't take this {kind}")
             self.nodes.append(node)
             if labels := options.get("classlabels_strings"):
                 self.values[node.output[0]] = _Value(("strings",), node.output[:1], _texts(labels))
@@ -178,11 +177,8 @@ class _Rewriter:
             return [_Value(layers, self._as(first, layers))]
         if operator == "Optional":
             layers, inner = unwrapped(options.get("type", onnx.TypeProto()))
-            parts = (
-                self._constant(np.array(False)),
-                *self._empty(layers, inner.tensor_type.elem_type),
-            )
-            return [_Value((OPTIONAL, *layers), parts)]
+            empty = self._empty(layers, inner.tensor_type.elem_type)
+            return [_Value((OPTIONAL, *layers), [self._constant(np.array(False)), *empty])]
         if operator == "ai.onnx.ml.ZipMap":
             labels = _texts(
                 options.get("classlabels_strings") or options.get("classlabels_int64s", ())
@@ -224,8 +220,8 @@ class _Rewriter:
             return onnx.ValueInfoProto(name=value) if isinstance(value, str) else value
 
         copies = [self._add("Identity", [x])[0] if isinstance(x, str) else x for x in outputs]
-        ends = [list(map(declared, each)) for each in (inputs, copies)]
-        return helper.make_graph(self.nodes, "body", *ends)
+        given, made = (list(map(declared, each)) for each in (inputs, copies))
+        return helper.make_graph(self.nodes, "body", given, made)
 
     def _branch(self, given: list[_Value], options: dict[str, Any]) -> list[_Value]:
         self._require(options.keys() == {"then_branch", "else_branch"}, "it needs both branches")

@@ -37,7 +37,8 @@ _EXACT_IN_HALF = (
 _MOVING = frozenset(
     """
     BitCast Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Shape
-    SequenceJoin Size Slice SpaceToDepth Split SplitToSequence Squeeze Tile Transpose Unsqueeze Where
+    SequenceJoin Size Slice SpaceToDepth Split SplitToSequence Squeeze Tile Transpose Unsqueeze
+    Where
     """.split()
 )
 # ONNX's inference rounds these operators' sizes otherwise than ONNX Runtime, which we follow.
@@ -189,7 +190,10 @@ def _supplied(node: Node, compute: Callable[..., Any]) -> Any:
             raise NodeError(f"the function registered for {node} must return te tensors")
         return made
 
-    given = (x if x is None or dtype_of(x) not in NARROW else node.cast(x, narrow.wider(dtype_of(x))) for x in node.every())
+    given = (
+        x if x is None or dtype_of(x) not in NARROW else node.cast(x, narrow.wider(dtype_of(x)))
+        for x in node.every()
+    )
     return node.te(define, *given)
 
 

@@ -102,7 +102,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _has(data: bytes, at: int, mark: bytes) -> bool:
-    """Return whether a file has a mark. ONNX starts with its version, and may hold anything later."""
+    """Return whether a file has a mark. ONNX starts with its version, then holds anything."""
     return data.startswith(mark, at) and not (data[0] == 8 and 0 < data[1] < 32 and data[2] > 8)
 
 

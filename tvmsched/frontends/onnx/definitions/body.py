@@ -86,7 +86,7 @@ def applies(node: Node) -> bool:
 
 
 def written_out(node: Node) -> list[onnx.NodeProto]:
-    """Return the nodes of a node's definition. It is refused if they leave out one of its inputs."""
+    """Return the nodes of a node's definition. It is refused if they leave out an input."""
     definition, names = DEFINITIONS[node.operator][0], list(node.proto.input)
     while names and not names[-1]:
         names.pop()

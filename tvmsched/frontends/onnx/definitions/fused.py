@@ -78,7 +78,7 @@ def _inverse_deviation(g: Body, x: str, axes: Sequence[int], epsilon: float) -> 
 @defines("SimplifiedLayerNormalization")
 def _rms_norm(g: Body, node: Node, x: str, scale: str) -> list[str]:
     axes = list(range(node.axis(node.get("axis", -1)), len(node.shape())))
-    inverse = _inverse_deviation(g, *g.wide(x), axes=axes, epsilon=node.get("epsilon", 1e-5))
+    inverse = _inverse_deviation(g, g.cast(x, "float32"), axes, node.get("epsilon", 1e-5))
     y = g.RMSNormalization(x, g.cast(scale, node.dtype()), **attributes(node))
     return [g.cast(y, node.dtype(1)), inverse]
 

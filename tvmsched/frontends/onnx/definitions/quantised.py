@@ -37,21 +37,21 @@ def _binary(g: Body, node: Node, *inputs: str) -> str:
     return _quantised(g, y, result[0], result[1], node.dtype())
 
 
-_UNARY = "AveragePool GlobalAveragePool LeakyRelu ReduceMean Sigmoid Softmax".split()
+_UNARY = "AveragePool GlobalAveragePool LeakyRelu Sigmoid Softmax".split()
 
 
 @defines(*(f"{MICROSOFT}QLinear{name}" for name in _UNARY))
 def _unary(g: Body, node: Node, *inputs: str) -> str:
     *given, scale, zero = optional(inputs, 5)
     name, rank = node.proto.op_type.removeprefix("QLinear"), len(node.shape())
-    x, options = g.DequantizeLinear(*given), attributes(node, "channels_last", "opset", "axes")
+    x, options = g.DequantizeLinear(*given), attributes(node, "channels_last", "opset")
     if node.get("channels_last"):
         y = getattr(g, name)(fused.channels_first(g, x, rank), **options)
         y = fused.channels_last(g, y, rank)
     elif name == "Softmax" and node.get("opset", 13) < 13:  # it spans all the later axes too
         y = g.Reshape(g.Softmax(g.Flatten(x, axis=node.get("axis", -1))), g.Shape(x))
     else:
-        y = getattr(g, name)(x, *filter(None, [node.get("axes")]), **options)
+        y = getattr(g, name)(x, **options)
     return _quantised(g, y, scale, zero, node.dtype())
 
 
@@ -132,7 +132,7 @@ def _fields(g: Body, x: str, bits: int, count: int, rank: int) -> str:
     """Return the first `count` fields of `bits` along the last axis, whose low bits come first."""
     if bits < 8:
         shifted = g.BitShift(
-            g.Unsqueeze(x, [-1]), np.arange(0, 8, bits, np.uint8), direction="RIGHT"
+            g.Unsqueeze(x, [-1]), np.arange(0, 8, bits, dtype=np.uint8), direction="RIGHT"
         )
         x = g.Reshape(g.BitwiseAnd(shifted, np.uint8((1 << bits) - 1)), [*[0] * (rank - 1), -1])
     return str(g.Slice(x, [0], [count], [-1]))

@@ -19,7 +19,7 @@ def _mel(g: Body, node: Node, *inputs: str) -> str:
         g.Reshape(g.cast(x, "int64" if i < 2 else "float64"), _SCALAR) for i, x in enumerate(inputs)
     )
     rate, low, high = rest
-    zero, one, knee = np.float64([0, 1, 700])
+    zero, one, knee = map(np.float64, (0, 1, 700))
     first, last = (g.Log(g.Add(g.Div(x, knee), one)) for x in (low, high))
     steps = g.Div(
         g.cast(g.Range(0, g.Add(count, 2), 1), "float64"), g.cast(g.Add(count, 2), "float64")
@@ -35,7 +35,7 @@ def _mel(g: Body, node: Node, *inputs: str) -> str:
 
 @defines("DeformConv")
 def _deformable(g: Body, node: Node, x: str, weights: str, offsets: str, *more: str) -> str:
-    """Each tap is sampled from the image at its own place, and the taps are then a 1 by 1 window."""
+    """Each tap is sampled at its own place, and the taps then go through a 1 by 1 window."""
     if len(node.shape()) != 4:
         raise node.unsupported("other than two spatial axes")
     (bias, mask), kernel = optional(more, 2), list(map(int, node.shape(1)[2:]))

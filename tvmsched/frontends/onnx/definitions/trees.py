@@ -119,14 +119,15 @@ def _check(node: Node, forest: _Forest) -> None:
     """Refuse a forest whose walk could leave its tables, or never end."""
     count, features = len(forest.branches), forest.branches[:, 0]
     places = np.concatenate([forest.roots, forest.branches[:, 2:].ravel()])
-    is_within = ((places < count) & (places >= -len(forest.weights))).all()
+    is_within = bool(((places < count) & (places >= -len(forest.weights))).all())
     node.require(
         is_within and len(forest.splits) == count and len(forest.roots) > 0,
         "its trees are malformed",
     )
     needed = int(features.max(initial=-1)) + 1
     node.require(
-        features.min(initial=0) >= 0 and needed <= node.shape()[-1], f"it needs {needed} features"
+        int(features.min(initial=0)) >= 0 and needed <= node.shape()[-1],
+        f"it needs {needed} features",
     )
     parents, sides = np.nonzero(forest.branches[:, 2:] >= 0)
     children = forest.branches[parents, 2 + sides]

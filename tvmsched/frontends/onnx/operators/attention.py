@@ -100,7 +100,9 @@ class _Bias:
         fits = fits and (position != _MASK or own[3] <= self._scores[3])
         node.require(fits, f"its input of shape {shape} doesn't fit scores of {self._scores}")
         is_float = "float" in node.dtype(position)
-        return node.reshape(node.cast(node[position], self._dtype) if is_float else node[position], own)
+        return node.reshape(
+            node.cast(node[position], self._dtype) if is_float else node[position], own
+        )
 
     def _term(self, tensors: dict[int, te.Tensor], *at: Expr) -> Expr:
         def read(position: int) -> Expr:

@@ -10,7 +10,7 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.tirx import Expr
 
-from topi_ext import nn, sizes, transform
+from topi_ext import blocks, nn, sizes, transform
 from topi_ext.math import shared
 from tvmsched.frontends.onnx import support
 from tvmsched.frontends.onnx.node import Node, converts
@@ -93,6 +93,18 @@ def _dequantise(node: Node) -> relax.Expr:
     exact = "float32" if "float" in node.dtype() else "int32"
     x = node.cast(_centred(node, 0, 2, axis, exact), "float32")
     return op.multiply(*node.aligned(x, _spread(node, 1, 0, axis)))
+
+
+@converts("DequantizePacked")
+def _dequantise_blocks(node: Node) -> relax.Expr:
+    name, shape = node.get("format", ""), node.get("shape")
+    if not name.startswith("gguf:") or (form := blocks.FORMATS.get(name[5:])) is None:
+        raise node.unsupported(f"the format {name!r}")
+    due = math.prod(shape) // form.elements * form.size
+    fits = shape[-1] % form.elements == 0 and node.shape() == (due,)
+    node.require(fits, f"its bytes are not whole blocks of {name} for a shape of {shape}")
+    values = node.te(lambda x: blocks.dequantise(x, form, shape), node[0])
+    return node.cast(values, _named_type(node, "output_dtype", "float32"))
 
 
 @converts("DynamicQuantizeLinear")

@@ -36,8 +36,12 @@ def _transform(
     def entry(n: Expr, given: Expr, k: Expr, made: Expr) -> Expr:
         turn = tirx.const((2 if is_inverse else -2) * math.pi, "float64")
         angle = (n * k % length).astype("float64") / size(length).astype("float64") * turn
-        sine = tirx.sin(angle)
-        value = Select(tirx.EQ(given, made), tirx.cos(angle), Select(given < made, sine, -sine))
+        # At a quarter turn each is exact, so that a real signal's highest frequency stays real.
+        is_quarter = tirx.EQ(n * k * 4 % length, size(0))
+        sine, cosine = (
+            Select(is_quarter, tirx.round(x), x) for x in (tirx.sin(angle), tirx.cos(angle))
+        )
+        value = Select(tirx.EQ(given, made), cosine, Select(given < made, sine, -sine))
         if is_real:  # each frequency also stands for its mirror image
             value = Select(tirx.any(n < 1, tirx.EQ(n * 2, size(length))), value, value * 2)
         return (value / size(length).astype("float64") if is_inverse else value).astype(
