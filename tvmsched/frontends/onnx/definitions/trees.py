@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import scipy.sparse
 
 from topi_ext.trees import ABOVE, BELOW, EQUAL, MISSING
 from tvmsched.frontends.onnx import support
@@ -117,6 +116,8 @@ def _by_positions(node: Node) -> _Forest:
 
 def _check(node: Node, forest: _Forest) -> None:
     """Refuse a forest whose walk could leave its tables, or never end."""
+    import scipy.sparse.csgraph  # slow to import
+
     count, features = len(forest.branches), forest.branches[:, 0]
     places = np.concatenate([forest.roots, forest.branches[:, 2:].ravel()])
     is_within = bool(((places < count) & (places >= -len(forest.weights))).all())
