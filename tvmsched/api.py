@@ -112,7 +112,7 @@ def prepare(
     plans: Sequence[Plan],
     shapes: Mapping[str, Sequence[int]] | None,
     threads: Threads,
-    progress: driver.Progress = lambda done, total: None,
+    on_compiled: driver.Listener = lambda plan: None,
     **placing: Any,
 ) -> Model:
     """Return the model of a source. `placing` has those of `compile`'s arguments that change."""
@@ -127,7 +127,7 @@ def prepare(
     constraints = Constraints(source.request, source.nodes, threads)
     speeds = Calibrator(source, constraints.machine)
     compile_for, usable = (
-        driver.compiler(source, speeds, progress),
+        driver.compiler(source, speeds, on_compiled),
         [x for x in plans if x.isa == isa],
     )
     return Model(

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
 import time
 import timeit
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from schedules import hardware
 from tvmsched import api
@@ -28,7 +24,7 @@ from tvmsched.partition import request
 from tvmsched.runtime import devices as runtime_devices
 from tvmsched.runtime.formats import archive, saved
 from tvmsched.runtime.host import cpu
-from tvmsched.runtime.plan import signature
+from tvmsched.runtime.plan import Plan, signature
 
 _TOLERANCE = 1e-4
 
@@ -52,34 +48,19 @@ def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
     return given
 
 
-@contextlib.contextmanager
-def _opened(options: Namespace, **placing: Any) -> Iterator[Model]:
-    """Open the model. Whatever it compiles within the block shows its progress on stderr."""
-    console = Console(stderr=True)
-    columns = "compiling", BarColumn(), MofNCompleteColumn(), "kernels", TimeElapsedColumn()
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task("", total=None)
+def _log_compile(plan: Plan) -> None:
+    """Leave a line in a log. A terminal has shown a bar instead."""
+    if not sys.stderr.isatty():
+        print(f"compiled {sum(bool(x.launches) for x in plan.steps)} kernels", file=sys.stderr)
 
-    def progress(done: int, total: int | None) -> None:
-        bar.update(task, completed=done, total=total)
-        if not console.is_terminal:
-            if done == total:
-                print(f"compiled {total} kernels", file=sys.stderr)
-        elif done == total:
-            bar.stop()
-        else:
-            bar.start()
 
+def _opened(options: Namespace, **placing: Any) -> Model:
     if archive.has_magic(archive.File.open(options.model)):
         source, plans = saved.load(options.model)
     else:
         source, plans = driver.read(options.model), []
-    try:
-        placing = _placing(options, source) | placing
-        yield api.prepare(source, plans, dict(options.shape), options.threads, progress, **placing)
-    finally:
-        if console.is_terminal:
-            bar.stop()
+    placing = _placing(options, source) | placing
+    return api.prepare(source, plans, dict(options.shape), options.threads, _log_compile, **placing)
 
 
 def _report(options: Namespace, data: Any, *lines: object) -> None:
@@ -96,10 +77,10 @@ def _line(name: str, array: np.ndarray) -> str:
 
 def run(options: Namespace) -> None:
     """Run a model on inputs from files."""
-    with _opened(options) as model:
-        if options.output:
-            arrays.check_destination(options.output, model.output_names)
-        results = model(**arrays.read_inputs(options.inputs, model.inputs))
+    model = _opened(options)
+    if options.output:
+        arrays.check_destination(options.output, model.output_names)
+    results = model(**arrays.read_inputs(options.inputs, model.inputs))
     outputs = arrays.as_arrays(model.output_names, results)
     entries = [_describe(*pair) for pair in outputs.items()]
     if options.output:
@@ -141,9 +122,9 @@ def _completed(model: Model, given: dict[str, np.ndarray]) -> dict[str, np.ndarr
 
 def bench(options: Namespace) -> None:
     """Time a model. Inputs that are not given are made up."""
-    with _opened(options) as model:
-        timer = model.time_evaluator(options.number, options.repeat, min_repeat_ms=100)
-        feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
+    model = _opened(options)
+    timer = model.time_evaluator(options.number, options.repeat, min_repeat_ms=100)
+    feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
     seconds = timer(**feed)
     figures = {
         name: float(getattr(seconds, name)) for name in ("median", "mean", "min", "max", "std")
@@ -180,15 +161,13 @@ def compile_(options: Namespace) -> None:
     if options.output:
         _spare_model(options, path)
     began = time.perf_counter()
-    with _opened(options) as model:
-        model.save(path)
+    model = _opened(options)
+    model.save(path)
     seconds, size = time.perf_counter() - began, path.stat().st_size
     free = [spec.name for spec in model.inputs if not spec.is_fixed]
     lines = [f"wrote {path} ({size / 1e6:.1f} MB) in {seconds:.1f} s"]
     if free:
-        lines.append(
-            f"{', '.join(free)}: shapes are dynamic, so calls will compile; --shape fixes them"
-        )
+        lines.append(f"{', '.join(free)}: shapes are dynamic; --shape fixes them, for faster code")
     _report(options, {"file": str(path), "bytes": size, "seconds": seconds, "free": free}, *lines)
 
 
@@ -200,8 +179,8 @@ def tune(options: Namespace) -> None:
     for path in filter(None, (log, options.plot)):
         _spare_model(options, path)
     # Only the workers use the devices, since a tracker lends each to one process.
-    with _opened(options, devices=None, pin=None, memory=None) as model:
-        feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
+    model = _opened(options, devices=None, pin=None, memory=None)
+    feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
     names = [name.strip() for name in (options.devices or "cpu").split(",")]
     result = tuner.model(
         model,
@@ -221,8 +200,8 @@ def tune(options: Namespace) -> None:
 
 def plan(options: Namespace) -> None:
     """Show where each step of a model runs, and why."""
-    with _opened(options) as model:
-        placement = model.intended_placement if options.intended else model.placement
+    model = _opened(options)
+    placement = model.intended_placement if options.intended else model.placement
     lines: list[object] = [placement]
     files = (options.picture, placement.draw), (options.output, placement.save)
     for path, write in (*files, (options.save_costs, lambda path: model.costs.save(path))):
@@ -239,17 +218,17 @@ def plan(options: Namespace) -> None:
 
 def check(options: Namespace) -> None:
     """Check a model's answers on its devices, and time it. Falling back is a failure."""
-    with _opened(options) as model:
-        feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
-        results = arrays.as_arrays(model.output_names, model(**feed))
-        calls, seconds = timeit.Timer(lambda: model(**feed)).autorange()
+    model = _opened(options)
+    feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
+    results = arrays.as_arrays(model.output_names, model(**feed))
+    calls, seconds = timeit.Timer(lambda: model(**feed)).autorange()
     for step in (step for step in model.placement if step.reason.startswith("fallback")):
         raise DeviceError(f"{step.nodes[0]!r} ran on {step.device} as a {step.reason}")
     if options.expected:
         expected = arrays.read_outputs(options.expected, list(results))
     else:
-        with _opened(options, devices=None, pin=None, memory=None, fallback="cpu") as on_cpu:
-            expected = list(arrays.as_arrays(model.output_names, on_cpu(**feed)).values())
+        on_cpu = _opened(options, devices=None, pin=None, memory=None, fallback="cpu")
+        expected = list(arrays.as_arrays(model.output_names, on_cpu(**feed)).values())
     error = max(map(arrays.difference, results.values(), expected), default=0.0)
     against = str(options.expected or "the CPU")
     if error > _TOLERANCE:

@@ -33,6 +33,10 @@ _PASSES = (
     tirx.transform.LowerTVMBuiltin,
     tirx.transform.LowerIntrin,
 )
+# TVM's convention gives each argument as a type and a value, of which this field is the second.
+_VALUE = 15
+ALREADY_LOWERED = 1
+"""With this calling convention, TVM leaves a function's parameters alone."""
 PARAMETERS = ("bases", "arguments", "scratch", "begin", "end", "last")
 
 Slots = Callable[[Extent], int]
@@ -59,9 +63,11 @@ class Function:
     writes: int
     tasks: Extent
     scratch: Extent
+    runs_once: bool
+    """Optimising code that only packs weights would take longer than running it."""
 
     @staticmethod
-    def of(phase: Phase, isa: InstructionSet, slots: Slots) -> Function:
+    def of(phase: Phase, isa: InstructionSet, slots: Slots, *, runs_once: bool = False) -> Function:
         parameters = list(map(expr.index_var, PARAMETERS))
         bases_at, arguments_at, scratch_at, begin, end, last = parameters
         head, loops = Loops(), Loops()
@@ -98,11 +104,25 @@ class Function:
             loops.emit(tvm_ffi.structural_map(phase.body, (tirx.AllocBuffer, planned)))
         head.emit(with_sizes(loops.finish(), slots))
         code = tirx.PrimFunc(parameters, head.finish())
-        symbol = "k" + cache.key(isa, ir.save_json(code))
-        return Function(symbol, code, buffers, len(phase.writes), phase.tasks, scratch)
+        symbol = "k" + cache.key(isa, runs_once, ir.save_json(code))
+        return Function(symbol, code, buffers, len(phase.writes), phase.tasks, scratch, runs_once)
 
     def compile(self, isa: InstructionSet) -> bytes:
-        return cached_object(self.symbol, {self.symbol: self.code}, isa)
+        functions = {f"__tvm_ffi_{self.symbol}": _unchecked(self.code)}
+        return cached_object(self.symbol, functions, isa, 1 if self.runs_once else 3)
+
+
+def _unchecked(code: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Give a function of integers TVM's calling convention, but not its checks of their types.
+
+    Only the thread pool calls it, and the checks are a third of a small kernel's time in LLVM.
+    """
+    given = Var("given", "handle")
+    parameters = [Var("self", "handle"), given, Var("count", "int32"), Var("result", "handle")]
+    values = (tirx.tvm_struct_get(given, i, _VALUE, expr.INDEX) for i in range(len(code.params)))
+    body = tirx.SeqStmt([*map(tirx.Bind, code.params, values), code.body])
+    function = tirx.PrimFunc(parameters, body, ret_type=ir.PrimType("int32"))
+    return function.with_attr("calling_conv", ALREADY_LOWERED)
 
 
 def words(loops: Loops, name: str, address: Expr) -> Var:
@@ -110,16 +130,19 @@ def words(loops: Loops, name: str, address: Expr) -> Var:
     return loops.pointer(expr.buffer(name, 1 << 30, "int64"), address)
 
 
-def target_for(isa: InstructionSet) -> tvm.target.Target:
-    options = {"kind": "llvm", "mcpu": isa.llvm_cpu, "mattr": list(isa.llvm_extras)}
+def target_for(isa: InstructionSet, level: int = 3) -> tvm.target.Target:
+    options: dict[str, object] = {"kind": "llvm", "mcpu": isa.llvm_cpu}
+    options |= {"mattr": list(isa.llvm_extras)} | ({"opt-level": level} if level < 3 else {})
     if isa.machine != host_machine() or sys.platform == "linux":
         options["mtriple"] = f"{isa.machine}-linux-gnu"
     target = tvm.target.Target(options)
     return target.with_host(target)
 
 
-def build(functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> tvm.runtime.Module:
-    target = target_for(isa)
+def build(
+    functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet, level: int = 3
+) -> tvm.runtime.Module:
+    target = target_for(isa, level)
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule(
         {name: f.with_attr(attributes | {"global_symbol": name}) for name, f in functions.items()}
@@ -163,11 +186,13 @@ def _hide_bindings(body: Stmt) -> Stmt:
     return tvm_ffi.structural_map(body, (tirx.Bind, hide))
 
 
-def cached_object(key: str, functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet) -> bytes:
+def cached_object(
+    key: str, functions: Mapping[str, tirx.PrimFunc], isa: InstructionSet, level: int = 3
+) -> bytes:
     entry: tuple[object, Sequence[bytes]] | None = cache.get(key)
     if entry:
         return entry[1][0]
-    code = _object_of(build(functions, isa))
+    code = _object_of(build(functions, isa, level))
     cache.put(key, None, [code])
     return code
 

@@ -38,7 +38,6 @@ define i32 @call_body(i64 %body, i32 %task, i32 %tasks, i64 %data) {{
 }}
 """
 _BODY, _DATA, _TASKS, _FAILED = range(4)
-_ALREADY_LOWERED = 1  # a calling convention for which TVM leaves the parameters alone
 
 
 def compile_launch(isa: InstructionSet) -> bytes:
@@ -96,7 +95,7 @@ def _launch() -> tirx.PrimFunc:
     kind, message = map(ir.StringImm, ("RuntimeError", "a step of a parallel loop failed"))
     code.emit(tirx.AssertStmt(load(job, _FAILED) < 1, kind, [message]))
     function = tirx.PrimFunc(parameters, code.finish(), ret_type=ir.PrimType("int32"))
-    return function.with_attr("calling_conv", _ALREADY_LOWERED)
+    return function.with_attr("calling_conv", llvm.ALREADY_LOWERED)
 
 
 def _step() -> tirx.PrimFunc:

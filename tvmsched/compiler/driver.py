@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from schedules import hardware
 from tvmsched.codegen import cache
+from tvmsched.compiler import progress
 from tvmsched.errors import ModelError, NodeError, UnsupportedError
 from tvmsched.frontends import custom
 from tvmsched.model import Declared
@@ -16,17 +17,17 @@ from tvmsched.model.specialiser import Compile
 from tvmsched.partition.costs import TYPICAL_CPU, Speed, Speeds
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.host.locks import Lock
 from tvmsched.runtime.plan import Plan, Shape, is_cpu
 from tvmsched.runtime.plan.signature import CallSignature
 
-if TYPE_CHECKING:
-    from tvmsched.graph.graph import Graph
-
-Progress = Callable[[int, int | None], None]
-"""This is told how many kernels are compiled, and of how many once that is known."""
+Listener = Callable[[Plan], None]
+"""This is told of each plan that had to be compiled."""
 
 # A model's plans are numbered in the cache, and each is tried in turn. Any more go by their call.
 _MOST_VARIANTS = 8
+# Two threads that import the compiler at once may each find the other's modules half made.
+_importing = Lock()
 
 
 def read(model: object) -> Source:
@@ -58,14 +59,30 @@ def declared() -> Declared:
     return declared
 
 
-def _to_graph(source: Source, call: CallSignature, is_general: bool) -> Graph:
-    if source.language == "tc":
-        from tvmsched.frontends.tc.program import to_graph
+def _built(
+    source: Source,
+    call: CallSignature,
+    is_general: bool,
+    cpu: hardware.Cpu,
+    placer: Placer,
+    prices: dict[str, Speed],
+) -> Plan:
+    """Compile a call's plan. Only now is TVM imported, which a cached model never waits for."""
+    with progress.shown(Path(source.name).name) as report:
+        with _importing.held():
+            from topi_ext.sizes.facts import assuming
+            from tvmsched.compiler import pipeline
 
-        return to_graph(source, call.shapes)
-    from tvmsched.frontends.onnx import program
-
-    return program.to_graph(source, call, is_general=is_general)
+            if source.language == "tc":
+                from tvmsched.frontends.tc import program as notation
+            else:
+                from tvmsched.frontends.onnx import program
+        with assuming():
+            if source.language == "tc":
+                graph = notation.to_graph(source, call.shapes)
+            else:
+                graph = program.to_graph(source, call, is_general=is_general)
+            return pipeline.build_plan(graph, cpu, placer, prices, call.for_stream, report)
 
 
 def _prices(placer: Placer, speeds: Speeds, shapes: Sequence[Shape] | None) -> dict[str, Speed]:
@@ -82,7 +99,7 @@ def _prices(placer: Placer, speeds: Speeds, shapes: Sequence[Shape] | None) -> d
 
 
 def compiler(
-    source: Source, speeds: Speeds | None = None, progress: Progress = lambda done, total: None
+    source: Source, speeds: Speeds | None = None, on_compiled: Listener = lambda plan: None
 ) -> Compile:
     """Return a source's compiler. Without `speeds`, each node takes its first option."""
     cpu = hardware.host_cpu()
@@ -114,21 +131,15 @@ def compiler(
             if is_usable(plan := Plan.decode(*entry)):
                 return plan
 
-        progress(0, None)
-        # Only now is TVM imported, which takes seconds.
-        from topi_ext.sizes.facts import assuming
-        from tvmsched.compiler import pipeline
-
         try:
-            with assuming():
-                graph = _to_graph(source, call, is_general)
-                plan = pipeline.build_plan(graph, cpu, placer, prices, call.for_stream, progress)
+            plan = _built(source, call, is_general, cpu, placer, prices)
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
         plan = replace(plan, for_stream=call.for_stream)
         if is_cached:
             cache.put(key, *plan.encode())
         cache.trim()
+        on_compiled(plan)
         return plan
 
     return compile_for

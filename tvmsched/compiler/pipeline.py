@@ -26,6 +26,7 @@ from schedules.hardware import Cpu, Gpu
 from topi_ext import sizes
 from tvmsched.codegen import llvm, runner
 from tvmsched.compiler.planner import Cache, Function, Planner
+from tvmsched.compiler.progress import Progress
 from tvmsched.errors import DeviceError, UnsupportedError, reason
 from tvmsched.graph.graph import Graph, dtype_of
 from tvmsched.graph.operators import Dataflow, Kind, Operator, Value, to_dataflow
@@ -39,8 +40,6 @@ from tvmsched.runtime.host import cpu as host
 from tvmsched.runtime.plan import HOST, Fault, FaultError, Origin, Plan, Result, Step, Work, is_cpu
 from tvmsched.runtime.plan.sizing import Sizing
 
-Progress = Callable[[int, int], None]
-"""This is told how many kernels have their code, and of how many."""
 _Analyse = Callable[[Callable[[Origin], object]], Dataflow]
 
 _MOST_COMPILE_THREADS = 8

@@ -234,7 +234,7 @@ class Planner:
             once = unchanging.issuperset(phase.buffers[len(phase.writes) :]) and not phase.on_gpu
             unchanging.update(phase.writes if once else ())
             if once or target is None:
-                functions.append(llvm.Function.of(phase, self._cpu.isa, slots))
+                functions.append(llvm.Function.of(phase, self._cpu.isa, slots, runs_once=once))
             elif isinstance(target, Gpu):
                 functions.append(device_kernels.GpuFunction.of(phase, target, slots))
             else:

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from tvmsched.errors import DeviceError, InputError, NodeError
+from tvmsched.errors import DeviceError, Error, InputError, NodeError
 from tvmsched.model import arguments, containers, timing
 from tvmsched.model.profile import Profile
 from tvmsched.model.session import Session
-from tvmsched.model.specialiser import Allocate, Path, Specialiser, compiling
+from tvmsched.model.specialiser import Allocate, Path, Specialiser
 from tvmsched.model.stream import Turnstile, pipelined
 from tvmsched.model.untraced import untraced
 from tvmsched.partition.costs import Costs, Speed, Speeds
@@ -149,7 +149,7 @@ class Model:
 
     def _speed(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         try:
-            with compiling():
+            with self._specialiser.lock.held():
                 return self._speeds(device, shapes)
         except FaultError as error:
             raise DeviceError(f"cannot measure {device}: {error}") from None
@@ -262,8 +262,12 @@ class Model:
         return f"<tvmsched.Model ({inputs}) -> {', '.join(self.output_names)}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file with the model, its weights and the code compiled so far."""
-        saved.save(as_path(path), self._source, self._specialiser.plans())
+        """Write one file with the model, its weights and its code, for dynamic shapes too."""
+        destination = as_path(path)
+        # If no likely sizes suit the model, or its devices fail, its first call will compile.
+        with contextlib.suppress(Error):
+            self._path()
+        saved.save(destination, self._source, self._specialiser.plans())
 
     def time_evaluator(
         self, number: int = 10, repeat: int = 3, min_repeat_ms: float = 0

@@ -6,8 +6,6 @@ import contextlib
 import gc
 import inspect
 import itertools
-import os
-import threading
 import time
 import warnings
 from collections import defaultdict
@@ -28,6 +26,7 @@ from tvmsched.runtime.execution.binding import Span, Turns
 from tvmsched.runtime.execution.executor import Executor, Resources, Specialisation
 from tvmsched.runtime.execution.holdings import Blame, OverBudgetError
 from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.host.locks import Lock
 from tvmsched.runtime.plan import Fault, FaultError, Origin, Plan, Result, is_cpu, routing
 from tvmsched.runtime.plan.continuation import Continuation, Subgraph
 from tvmsched.runtime.plan.joined import joined
@@ -52,21 +51,6 @@ _LASTING = ("absent", "run")
 # These the compiler finds by itself.
 _FORESEEN = ("unsupported", "budget")
 
-# One compile at a time: TVM's importer keeps state in its classes.
-_compiling = threading.RLock()
-
-
-def _unlock_in_child() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
-
-
-def compiling() -> threading.RLock:
-    return _compiling
-
 
 class Specialiser:
     def __init__(
@@ -80,6 +64,8 @@ class Specialiser:
     ) -> None:
         self._source, self._compile_for, self._is_quiet = source, compile_for, is_quiet
         self.constraints, self._machine = constraints, constraints.machine
+        self.lock = Lock()
+        """This is held while the model compiles, or changes the plans that it uses."""
         self._saved = [plan for plan in saved if plan.placed_by == constraints.key]
         absent = [
             Fault(x, "absent", f"{x} is absent: {y}") for x, y in self._machine.absences.items()
@@ -176,7 +162,7 @@ class Specialiser:
             try:
                 return attempt(ready)
             except FaultError as error:
-                with _compiling:
+                with self.lock.held():
                     used = {name: x.stream for name, x in ready.executor.contexts.items()}
                     if may_reconnect and self._reconnected(error.faults, used):
                         may_reconnect = False
@@ -184,7 +170,7 @@ class Specialiser:
                         self._record(call, error.faults, ready.executor.plan)
             except OverBudgetError:
                 # The constants of other plans may be in the way, and else there is no room.
-                with _compiling:
+                with self.lock.held():
                     others = [k for k, x in self.ready.items() if x.executor is not ready.executor]
                     if (crowded := crowded + (not others)) > 1:
                         raise
@@ -247,7 +233,7 @@ class Specialiser:
         return plan, np.median(seconds, 0).tolist(), runs[seconds.sum(1).argsort()[count // 2]]
 
     def specialise(self, call: CallSignature) -> Specialisation:
-        with _compiling:
+        with self.lock.held():
             may_reconnect = True
             while call not in self.ready:
                 faults, plan = [*self._faults[None], *self._faults.get(call, ())], None
@@ -307,7 +293,7 @@ class Specialiser:
 
     def plans(self) -> list[Plan]:
         """Return the plans to save: those in use, and what they would be with no device absent."""
-        with _compiling:
+        with self.lock.held():
             plans = list(self._saved)
             for call, ready in self.ready.items():
                 made = [ready.executor.plan]
@@ -336,7 +322,7 @@ class Specialiser:
                 return False
             return all(itertools.starmap(suits, plan.targets.items())) and has_room(plan, values)
 
-        with _compiling:
+        with self.lock.held():
             in_use = (ready.executor.plan for ready in reversed(self.ready.values()))
             for plan in {id(plan): plan for plan in (*in_use, *self._saved)}.values():
                 if (values := call.served_by(plan)) is not None and fits(plan, values):

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from schedules import knobs
+from tvmsched.compiler import progress
 from tvmsched.errors import DeviceError, Error, FallbackWarning, InputError, reason
 from tvmsched.runtime.formats.tuning import Settings, Trial
 from tvmsched.tune.jobs import Built, Job
@@ -79,6 +80,7 @@ def _interleaved(built: Sequence[Built], seconds: float, fewest: int) -> list[di
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     warnings.simplefilter("ignore", FallbackWarning)
+    progress.hide()
     bench = None
     with open(int(sys.argv[1]), "rb") as requests, open(int(sys.argv[2]), "wb") as replies:
         while requests.peek(1):

@@ -12,7 +12,7 @@ from tvmsched.compiler import driver
 from tvmsched.errors import InputError
 from tvmsched.frontends.relay import analysis
 from tvmsched.frontends.relay.expr import Expr, Function
-from tvmsched.model import foreign, specialiser
+from tvmsched.model import foreign
 from tvmsched.partition.placer import Constraints, Placer
 from tvmsched.relay.graph_executor import as_function, device_for
 from tvmsched.runtime.devices.base import Device
@@ -30,11 +30,10 @@ class CachedFunc:
         request = Request((str(device),), fallback=None)
         self._source = replace(driver.read(function), request=request)
         call = signature.CallSignature(next(signature.likely_shapes(self._source.inputs)))
-        with specialiser.compiling():
-            placer = Placer(Constraints(request, self._source.nodes))
-            self._plan = driver.compiler(self._source)(
-                call, placer, lambda plan: call.served_by(plan) is not None
-            )
+        placer = Placer(Constraints(request, self._source.nodes))
+        self._plan = driver.compiler(self._source)(
+            call, placer, lambda plan: call.served_by(plan) is not None
+        )
 
     def same_as(self, other: object) -> bool:
         return self is other
