@@ -94,6 +94,7 @@ _TANH = (
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444e-4  # n * high is exact
+_LOG2_HIGH, _LOG2_LOW = 0.301025390625, 4.6050390e-6  # the same for log10(2)
 _BIAS, _ROOT_HALF_BITS = 127, 0x3F3504F3
 
 
@@ -143,14 +144,36 @@ def normal_exp(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    """Return the float32 logarithm as n * ln(2) + log(1 + f).
-
-    1 + f is within a factor of sqrt(2) of 1.
-    """
+    """Return the float32 logarithm as n * ln(2) + log(1 + f)."""
 
     def near_one(f: Expr, n: Expr) -> Expr:
         small = Add(Mul(Mul(f, f), _polynomial(f, _LOG)), Mul(n, _float(_LN2_LOW)))
         return Add(Mul(n, _float(_LN2_HIGH)), Add(small, f))
+
+    return _logarithm(x, near_one)
+
+
+def log2(x: Expr) -> Expr:
+    """Return the float32 logarithm to base 2, which is exact at the powers of 2."""
+    return _logarithm(x, lambda f, n: Add(n, _scaled_log1p(f, 1 / math.log(2))))
+
+
+def log10(x: Expr) -> Expr:
+    """Return the float32 logarithm to base 10, which is exact at the powers of 10."""
+
+    def near_one(f: Expr, n: Expr) -> Expr:
+        small = Add(_scaled_log1p(f, 1 / math.log(10)), Mul(n, _float(_LOG2_LOW)))
+        return Add(Mul(n, _float(_LOG2_HIGH)), small)
+
+    return _logarithm(x, near_one)
+
+
+def _scaled_log1p(f: Expr, factor: float) -> Expr:
+    return Mul(Add(Mul(Mul(f, f), _polynomial(f, _LOG)), f), _float(factor))
+
+
+def _logarithm(x: Expr, near_one: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Return `near_one(f, n)`, where x = (1 + f) * 2**n and 1 + f is within sqrt(2) times of 1."""
 
     def from_bits(bits: Expr, scaled_by: Expr) -> Expr:
         f = tirx.reinterpret("float32", (bits & _int((1 << 23) - 1)) + _int(_ROOT_HALF_BITS))

@@ -12,10 +12,12 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Expr, Stmt, Var
 
 from topi_ext.math import isnan
-from topi_ext.sizes import Extent
+from topi_ext.sizes import Extent, is_fixed
 from topi_ext.transform import shape_of, size
 
 Combine = Callable[[Expr, Expr], Expr]
+# A scan keeps the totals of this many columns at once.
+_COLUMNS = 1024
 
 
 def by_loops(
@@ -59,20 +61,33 @@ def scan(
     exclusive: bool = False,
     reverse: bool = False,
 ) -> te.Tensor:
-    """Return the running totals along the middle axis of three."""
-    outer, length, inner = shape_of(x)
-    start = tirx.const(identity, str(x.dtype))
+    """Return the running totals along the middle axis of three.
 
-    def write(x: Any, totals: Any) -> None:
+    Floats are totalled in float64, since each step's rounding would otherwise stay in all the rest.
+    """
+    outer, length, inner = shape_of(x)
+    dtype = str(x.dtype)
+    wide = "float64" if "float" in dtype else dtype
+    width = max(min(inner, _COLUMNS), 1) if is_fixed(inner) else _COLUMNS
+
+    def write(x: Any, results: Any) -> None:
         def at(step: Expr) -> Expr:
             return length - 1 - step if reverse else step
 
         with each(outer, T.parallel) as o:
-            with each(inner) as j:
-                totals[o, at(size(0)), j] = start if exclusive else x[o, at(size(0)), j]
-            with each(length - 1) as i, each(inner) as j:
-                term = x[o, at(i if exclusive else i + 1), j]
-                totals[o, at(i + 1), j] = combine(totals[o, at(i), j], term)
+            totals = cells(width, wide)
+            with each((inner + width - 1) // width) as block:
+                is_whole = is_fixed(inner) and inner % width == 0
+                first = block * width
+                count = width if is_whole else tirx.min(size(width), size(inner) - first)
+                with each(count) as j:
+                    start = tirx.const(identity, dtype)
+                    start = start if exclusive else x[o, at(size(0)), first + j]
+                    totals[j], results[o, at(size(0)), first + j] = start.astype(wide), start
+                with each(length - 1) as i, each(count) as j:
+                    term = x[o, at(i if exclusive else i + 1), first + j]
+                    totals[j] = combine(totals[j], term.astype(wide))
+                    results[o, at(i + 1), first + j] = totals[j].astype(dtype)
 
     return by_loops(write, [x], [(shape_of(x), x.dtype)])
 
@@ -178,3 +193,47 @@ def select(keys: te.Tensor, count: Extent, *floor: te.Tensor, largest: bool) -> 
                 sink(state[seen], size(0))
 
     return by_loops(write, [keys, *floor], [((rows, count), "int64")])
+
+
+def search(rows: te.Tensor, values: te.Tensor, *, right: bool) -> te.Tensor:
+    """Return where each of a row of `values` goes in its sorted row, before or after equals."""
+    (height, length), (_, count) = shape_of(rows), shape_of(values)
+
+    def write(rows: Any, values: Any, places: Any) -> None:
+        with each(height, T.parallel) as row:
+            state, (low, high, middle) = cells(3), range(3)
+            with each(count) as i:
+                state[low], state[high] = size(0), size(length)
+                with T.While(state[low] < state[high]):
+                    state[middle] = (state[low] + state[high]) // 2
+                    goes_before = (tirx.GT if right else tirx.GE)(
+                        rows[row, state[middle]], values[row, i]
+                    )
+                    state[high] = tirx.Select(goes_before, state[middle], state[high])
+                    state[low] = tirx.Select(goes_before, state[low], state[middle] + 1)
+                places[row, i] = state[low]
+
+    return by_loops(write, [rows, values], [((height, count), "int64")])
+
+
+def recurrence(
+    x: te.Tensor, degrees: te.Tensor, first: Callable[[Expr], Expr], step: Callable[..., Expr]
+) -> te.Tensor:
+    """Return polynomials of a vector `x`, of the given degrees. A negative degree gives 0.
+
+    Degree 0 is 1, degree 1 is `first(x)`, and degree k + 1 is `step(x, k, latest, before)`.
+    """
+    (length,), dtype = shape_of(x), str(x.dtype)
+
+    def write(x: Any, degrees: Any, results: Any) -> None:
+        with each(1):
+            terms, k = cells(3, dtype), cells(1)
+            with each(length) as i:
+                terms[0], terms[1], k[0] = tirx.const(1, dtype), first(x[i]), size(1)
+                with T.While(tirx.all(k[0] < degrees[i], tirx.Not(isnan(terms[1])))):
+                    terms[2] = step(x[i], k[0].astype(dtype), terms[1], terms[0])
+                    terms[0] = terms[1]
+                    terms[1], k[0] = terms[2], k[0] + 1
+                results[i] = tirx.Select(degrees[i] > 0, terms[1], (degrees[i] >= 0).astype(dtype))
+
+    return by_loops(write, [x, degrees], [((length,), dtype)])

@@ -14,6 +14,8 @@ _POLYNOMIALS = {
     "tirx.exp": math.exp,
     "tirx.erf": math.erf,
     "tirx.log": math.log,
+    "tirx.log2": math.log2,
+    "tirx.log10": math.log10,
     "tirx.log1p": math.log1p,
     "tirx.tanh": math.tanh,
     "tirx.sigmoid": math.sigmoid,

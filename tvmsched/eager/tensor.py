@@ -220,11 +220,15 @@ class Tensor(values.Value):
         return self
 
     def var(self, axis: Any = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
+        if self.dtype == np.float16:  # the sum of its squares would overflow
+            return self.astype(np.float32).var(axis, keepdims, ddof).astype(self.dtype)
         count = math.prod(self.shape[i] for i in rules.axes_of(axis, self.ndim))
         centred = self - self.mean(axis, keepdims=True)
         return (centred * centred).sum(axis, keepdims) / (count - ddof if count > ddof else 0)
 
     def std(self, axis: Any = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
+        if self.dtype == np.float16:
+            return self.astype(np.float32).std(axis, keepdims, ddof).astype(self.dtype)
         return self.var(axis, keepdims, ddof).sqrt()
 
     def astype(self, dtype: Any) -> Tensor:

@@ -227,6 +227,7 @@ BY_DEFINITION = frozenset(
 DOMAIN = "tvmsched"
 OWN = (
     *("Attend", "Descend", "Fold", "Gradient", "Require", "ResizeTo", "SequenceJoin"),
+    *("Maths", "Matrix", "Recurrence", "Running", "Search"),
     # These are in ONNX too, but only in its newest opsets.
     *("Expm1", "Log1p"),
     # Ours of these take each sequence as two tensors.

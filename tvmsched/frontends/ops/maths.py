@@ -8,6 +8,9 @@ from typing import Any
 
 from tvmsched.frontends.ops.table import Tensor, Writer, ints, listed, operator
 
+LONGEST_FLOAT32_SUM = 1 << 14
+"""A CPU adds in long runs, so a sum of more terms than this drifts unless it is in float64."""
+
 _UNARY = {x: x.title() for x in "abs acos asin atan ceil cos cosh erf exp floor log".split()}
 _UNARY |= {x: x.title() for x in "sigmoid sign sin sinh sqrt tan tanh".split()}
 _UNARY |= {"negative": "Neg", "copy": "Identity", "isnan": "IsNaN", "isinf": "IsInf"}
@@ -32,9 +35,15 @@ for _names in _UNARY.items():
 for _names in _BINARY.items():
     _binary(*_names)
 
-operator("rsqrt")(lambda g, data: g.Reciprocal(g.Sqrt(data)))
-operator("log2")(lambda g, data: g.Div(g.Log(data), math.log(2)))
-operator("log10")(lambda g, data: g.Div(g.Log(data), math.log(10)))
+
+def _widened(g: Writer, data: Tensor) -> Tensor:
+    """Return float16 as float32, for an operator that would round or overflow between its steps."""
+    return g.cast(data, "float32") if data.dtype == "float16" else data
+
+
+operator("rsqrt")(lambda g, data: g.cast(g.Reciprocal(g.Sqrt(_widened(g, data))), data.dtype))
+operator("log2")(lambda g, data: g.Maths(data, function="log2"))
+operator("log10")(lambda g, data: g.Maths(data, function="log10"))
 operator("not_equal", 2)(lambda g, lhs, rhs: g.Not(g.Equal(lhs, rhs)))
 operator("mod", 2)(lambda g, lhs, rhs: g.Mod(lhs, rhs, fmod=1))
 operator("cast")(lambda g, data, dtype: g.cast(data, dtype))
@@ -69,6 +78,8 @@ def floor_mod(g: Writer, lhs: Tensor, rhs: Tensor) -> Tensor:
 
 @operator("floor_divide", 2)
 def floor_divide(g: Writer, lhs: Tensor, rhs: Tensor) -> Tensor:
+    if lhs.dtype == rhs.dtype == "float16":
+        return g.cast(floor_divide(g, _widened(g, lhs), _widened(g, rhs)), lhs.dtype)
     rest, differs = _remainder(g, lhs, rhs)
     if lhs.dtype.startswith("float"):
         # The quotient itself may round up to a whole number, as 1 / 0.1 does.
@@ -107,9 +118,16 @@ def _logical(name: str, onnx: str) -> None:
     _reduction(name, how)
 
 
+def _mean(g: Writer, data: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    """Average `data`. The sum of int32s may need more bits than their mean."""
+    wide = g.cast(data, "int64") if data.dtype in ("int32", "uint32") else data
+    return g.cast(_reduce(g, "ReduceMean", wide, axes, keepdims), data.dtype)
+
+
 def _variance(g: Writer, data: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    centred = g.Sub(data, _reduce(g, "ReduceMean", data, axes, True))
-    return _reduce(g, "ReduceMean", g.Mul(centred, centred), axes, keepdims)
+    """Return the variance, in float32 for float16, whose squares would overflow."""
+    centred = g.Sub(data := _widened(g, data), _mean(g, data, axes, True))
+    return _mean(g, g.Mul(centred, centred), axes, keepdims)
 
 
 def _position(name: str, onnx: str) -> None:
@@ -127,15 +145,16 @@ def _position(name: str, onnx: str) -> None:
     _reduction(name, how)
 
 
-for _name in ("sum", "prod", "max", "min", "mean"):
+for _name in ("sum", "prod", "max", "min"):
     _simple(_name, f"Reduce{_name.title()}")
 _simple("logsumexp", "ReduceLogSumExp")
 _logical("all", "ReduceMin")
 _logical("any", "ReduceMax")
 _position("argmax", "ArgMax")
 _position("argmin", "ArgMin")
-_reduction("variance", _variance)
-_reduction("std", lambda g, *rest: g.Sqrt(_variance(g, *rest)))
+_reduction("mean", _mean)
+_reduction("variance", lambda g, x, *rest: g.cast(_variance(g, x, *rest), x.dtype))
+_reduction("std", lambda g, x, *rest: g.cast(g.Sqrt(_variance(g, x, *rest)), x.dtype))
 
 
 @operator("cumsum")
