@@ -140,9 +140,12 @@ def prepare(
     )
 
 
-def on_one_device(source: saved.Source, device: str, **placing: Any) -> Model:
+def on_one_device(
+    source: saved.Source, device: str, threads: Threads = None, **placing: Any
+) -> Model:
     """Compile for a front door that compiles each operator when it is called."""
-    return prepare(source, (), None, None, pin=None if device == HOST else {"*": device}, **placing)
+    pin = None if device == HOST else {"*": device}
+    return prepare(source, (), None, threads, pin=pin, **placing)
 
 
 def _pickle(model: Model) -> tuple[Callable[..., Model], tuple[bytes, Threads]]:

@@ -13,6 +13,10 @@ class InputError(Error):
     """An input or an argument has the wrong name, shape, type or value."""
 
 
+class BadIndexError(InputError, IndexError):
+    """An index is out of range."""
+
+
 class DeviceError(Error):
     """A device is absent, or can't do what was asked."""
 

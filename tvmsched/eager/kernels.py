@@ -33,6 +33,7 @@ class Primitive(NamedTuple):
     """These follow the operands as one more, so that other values need no other code."""
     is_general: bool = True
     """If so, the definition is the same for all sizes."""
+    threads: int | None = None
 
     def write(self, g: Writer, operands: Sequence[table.Tensor]) -> list[table.Tensor]:
         return table.flattened(self.definition(g, operands, *self.attributes))
@@ -80,7 +81,8 @@ def _model(primitive: Primitive, kinds: Sequence[Kind], device: str) -> Model:
     def make() -> Model:
         g, inputs, results = written(primitive, kinds)
         sizes = dict(zip(inputs, [*shapes, (None,)], strict=False))
-        return api.on_one_device(g.source(g.name, sizes, results, [Origin(g.name, g.name)]), device)
+        source = g.source(g.name, sizes, results, [Origin(g.name, g.name)])
+        return api.on_one_device(source, device, primitive.threads)
 
     return _models.get(key, make)
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from tvmsched.eager.kernels import Primitive
 from tvmsched.eager.storage import Kind
-from tvmsched.errors import InputError, reason
+from tvmsched.errors import BadIndexError, InputError, reason
 from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401  (they fill the table)
 from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints
-from tvmsched.runtime.plan import Shape
+from tvmsched.runtime.plan import OUT_OF_RANGE, Shape, is_cpu
 
 Operands = Sequence[Tensor]
 
@@ -99,7 +99,9 @@ def reduction(name: str, x: Kind, axes: tuple[int, ...]) -> Primitive:
     if name.startswith("arg"):
         return Primitive(name, _position, ("ArgMax" if name == "argmax" else "ArgMin", *axes))
     dtype = getattr(np.zeros(1, x.dtype), name)().dtype
-    return typed(name, (dtype, dtype), axes, True)
+    is_long = math.prod(x.shape[i] for i in axes) > maths.LONGEST_FLOAT32_SUM
+    drifts = is_long and name in ("mean", "sum") and dtype.kind == "f" and is_cpu(x.device)
+    return typed(name, (np.dtype(np.float64) if drifts else dtype, dtype), axes, True)
 
 
 def _position(g: Writer, given: Operands, onnx: str, axis: int) -> Tensor:
@@ -177,7 +179,7 @@ def subscript(x: Kind, items: Sequence[Any]) -> tuple[Primitive | None, Shape]:
         try:
             kept: Any = range(size)[item]
         except IndexError:
-            raise InputError(f"index {item} is out of range for an axis of size {size}") from None
+            raise BadIndexError(OUT_OF_RANGE.format(value=item, size=size)) from None
         except (TypeError, ValueError) as error:
             raise InputError(f"bad subscript {item!r}: {error}") from None
         shape += [len(kept)] if isinstance(kept, range) else []

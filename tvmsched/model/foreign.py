@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tvmsched.errors import InputError, reason
+from tvmsched.errors import DeviceError, InputError, reason
 from tvmsched.model import Model
+from tvmsched.model.untraced import untraced
 from tvmsched.runtime.devices import arrays
-from tvmsched.runtime.plan import HOST
+from tvmsched.runtime.plan import HOST, Result
 
 
 def pytorch() -> Any:
@@ -30,9 +31,36 @@ def shared(value: Any) -> Any:
     try:
         if value.is_cuda:
             return arrays.shared(value.detach().resolve_neg().contiguous())
-        return value.numpy(force=True)
-    except (TypeError, RuntimeError) as error:
+        is_plain = value.is_cpu and not (value.is_neg() or value.is_conj())
+        return _lent(value if is_plain else value.detach().cpu().resolve_conj().resolve_neg())
+    except (BufferError, TypeError, RuntimeError) as error:
         raise InputError(f"cannot read a tensor of {value.dtype}: {reason(error)}") from None
+
+
+def _lent(tensor: Any) -> np.ndarray:
+    """Return a tensor's memory as an array. Its own `numpy()` forbids resizing it ever after."""
+    torch = pytorch()
+    with torch._C._DisableTorchDispatch():
+        return torch._C._from_dlpack(torch._C._to_dlpack(tensor)).numpy()
+
+
+@untraced
+def _run_for_pytorch(model: Model, given: Sequence[Any]) -> list[Any]:
+    """Run a model into tensors that PyTorch allocates, since only those can be resized."""
+    torch, made = pytorch(), dict[int, tuple[np.ndarray, Any]]()
+
+    def allocate(result: Result, is_whole: bool) -> np.ndarray:
+        try:
+            with torch._C._DisableTorchDispatch():
+                tensor = torch.empty(result.shape, dtype=getattr(torch, result.dtype), device="cpu")
+        except RuntimeError as error:
+            raise DeviceError(f"cpu:0 has no room for the outputs: {reason(error)}") from None
+        made[id(array)] = (array := _lent(tensor)), tensor
+        return array
+
+    inputs = model._bind(given, {})
+    results = model._run(model._prepare(inputs), inputs, allocate)
+    return [made.pop(id(x))[1] if id(x) in made else torch.tensor(x, device="cpu") for x in results]
 
 
 def to_numpy(value: Any) -> Any:
@@ -60,7 +88,7 @@ def run(model: Model, inputs: Sequence[Any], example: Any) -> list[Any]:
         return model(*given) if example is None else model.run(given, device=device)
     if example.is_cuda:
         return list(map(pytorch().from_dlpack, model.run(given, device=device)))
-    return [pytorch().from_numpy(result).to(example.device) for result in model(*given)]
+    return [result.to(example.device) for result in _run_for_pytorch(model, given)]
 
 
 def run_into(model: Model, inputs: Sequence[Any], outputs: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -160,6 +161,9 @@ def shared(value: Any, *, for_writing: bool = False) -> Any:
     try:
         kind, index = map(int, value.__dlpack_device__())
         if kind in dlpack.HOST_TYPES:
+            if hasattr(value, "is_neg") and not value.is_neg():
+                # PyTorch never again resizes a tensor that NumPy has read, so it reads an alias.
+                value = sys.modules["torch"].from_dlpack(value)
             return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
         if kind != cuda.Cuda.device_type:
             raise InputError(f"DLPack's device {kind} is not shared: copy the tensor to the host")

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from schedules import hardware
-from tvmsched.errors import DeviceError, InputError
+from tvmsched.errors import BadIndexError, DeviceError, InputError
 from tvmsched.runtime.plan.continuation import Continuation
 from tvmsched.runtime.plan.sizes import Size
 from tvmsched.runtime.plan.sizing import Sizing
@@ -180,7 +180,7 @@ class Check:
 
     def verify(self, value: int) -> None:
         if not self.low <= value <= self.high:
-            raise InputError(self.about(value))
+            raise (BadIndexError if self.fault == OUT_OF_RANGE else InputError)(self.about(value))
 
     def about(self, value: int) -> str:
         return f"{self.fault.format(value=value, size=self.high + 1)}, at {self.where}"
