@@ -14,9 +14,11 @@ from torch._dynamo.backends.common import aot_autograd
 
 from tvmsched import api
 from tvmsched.errors import InputError, UnsupportedError
-from tvmsched.frontends.pytorch import calls, graphs
+from tvmsched.frontends.pytorch import graphs
+from tvmsched.frontends.pytorch.decompositions import decompositions
 from tvmsched.model import Model
 from tvmsched.partition.request import Matcher
+from tvmsched.pytorch import strides
 from tvmsched.pytorch.segments import Cut
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Origin
@@ -110,15 +112,17 @@ class Capture:
 
     def _is_on_host(self) -> bool:
         devices, pins = self._options.get("devices") or [], self._options.get("pin") or {}
-        named = [*(devices if isinstance(devices, list | tuple) else [devices]), *pins.values()]
+        named = list(devices) if isinstance(devices, list | tuple) else [devices]
+        named += pins.values() if isinstance(pins, Mapping) else ()  # `enter` refuses any other
         return all(str(each).startswith("cpu") for each in named)
 
-    def _compile(self, source: Source, home: str) -> Model:
+    def _compile(self, source: Source, home: str, threads: int) -> Model:
         """Compile a segment whose tensors are on `home`, with the pins that match in it."""
         pins, matcher = self._options.get("pin") or {}, Matcher(source.nodes)
         devices = self._options.get("devices") or [home, *pins.values()]
         own = {pattern: device for pattern, device in pins.items() if matcher.find(pattern)}
         options: dict[str, Any] = self._options | {"pin": own, "devices": devices}
+        options["threads"] = threads if options.get("threads") is None else options["threads"]
         return api.compile(source, **options)
 
     def enter(self) -> None:
@@ -157,8 +161,13 @@ def backend(
     `options` are arguments of `ts.compile`. Inductor's modes mean nothing here.
     """
     capture = Capture(module, options or {})
+    strides.keep_eager(module)
     compilers = {"fw_compiler": capture.forward, "inference_compiler": capture.inference}
-    run = aot_autograd(**compilers, decompositions=calls.decompositions())(module, examples)
+    is_training = torch.is_grad_enabled() and any(
+        getattr(x, "requires_grad", False) for x in (*examples, *module.parameters())
+    )
+    table = decompositions(for_inference=not is_training)
+    run = aot_autograd(**compilers, decompositions=table)(module, examples)
 
     def call(*given: Any) -> Any:
         capture.enter()

@@ -20,11 +20,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tvmsched.eager import Tensor, kernels, values
 from tvmsched.errors import InputError, UnsupportedError
 from tvmsched.frontends.pytorch import calls
-from tvmsched.frontends.pytorch.table import ATEN
+from tvmsched.frontends.pytorch.decompositions import decompositions
+from tvmsched.frontends.pytorch.table import ATEN, CPU_ONLY
+from tvmsched.model import foreign
 from tvmsched.model.untraced import untraced
+from tvmsched.pytorch import threads
 from tvmsched.pytorch.memory import Memory, Window
 from tvmsched.pytorch.primitives import Like, Literal, Slot, prepared
-from tvmsched.runtime.plan import HOST
+from tvmsched.runtime.plan import HOST, is_cpu
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -57,7 +60,7 @@ class DeviceTensor(torch.Tensor):
             if not (isinstance(tensor, DeviceTensor) or can_hold(tensor := tensor.cpu())):
                 what = f"a {tensor.layout} tensor of {tensor.dtype}"
                 raise InputError(f"DeviceTensor can't hold {what}: use .float() or .to_dense()")
-            elements = Tensor(tensor.numpy(force=True), device)
+            elements = Tensor(foreign.to_numpy(tensor), device)
             window = Window.of(torch.empty(elements.shape, device="meta"))
         return wrapped(Memory(elements.reshape(-1)), window).requires_grad_(tensor.requires_grad)
 
@@ -221,12 +224,14 @@ def _compute(operator: Any, args: Any, kwargs: Any, device: str, scope: Scope | 
         target = args[0] if args and name.endswith("_") else None
         if not (pure and isinstance(target, DeviceTensor) and Window.of(target).is_nested):
             return NotImplemented
+    if calls.name_of(pure) in CPU_ONLY and not is_cpu(device):
+        return NotImplemented
     if calls.name_of(pure) in ATEN:
         return _by_kernel(operator, pure, calls.in_order(operator, args, kwargs), target, device)
-    if pure not in calls.decompositions() or torch.Tag.nondeterministic_seeded in pure.tags:
+    if pure not in decompositions() or torch.Tag.nondeterministic_seeded in pure.tags:
         return NotImplemented
     with Wrapping([scope or Scope(device)]):
-        result = calls.decompositions()[pure](*args, **kwargs)
+        result = decompositions()[pure](*args, **kwargs)
     if target is None or result is NotImplemented:
         return result
     fits = result.shape == target.shape and torch.can_cast(result.dtype, target.dtype)
@@ -242,7 +247,7 @@ def _by_kernel(operator: Any, pure: Any, given: Sequence[Any], target: Any, devi
             elements, order = value._memory.in_its_order(Window.of(value))
             operands.append(values.moved(elements, device))
         elif isinstance(value, torch.Tensor):
-            operands.append(Tensor(value.numpy(force=True), device))
+            operands.append(Tensor(foreign.to_numpy(value), device))
             order = tuple(range(value.ndim))
         elif is_number:
             dtype = np.dtype(np.float64 if isinstance(value, float) else np.int64)
@@ -266,7 +271,7 @@ def _by_kernel(operator: Any, pure: Any, given: Sequence[Any], target: Any, devi
         return NotImplemented
     primitive, windows, is_single = found
     try:
-        kernel = kernels.kernel(primitive, device, *(x._kind for x in operands))
+        kernel = kernels.kernel(threads.limited(primitive), device, *(x._kind for x in operands))
     except UnsupportedError:
         return NotImplemented
     results = [values.made(Tensor, *each) for each in kernel.run([x._data for x in operands])]

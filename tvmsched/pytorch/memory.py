@@ -18,6 +18,7 @@ from tvmsched.eager import Tensor, values
 from tvmsched.eager.kernels import Primitive
 from tvmsched.frontends.ops import table
 from tvmsched.frontends.ops.table import Writer, ints
+from tvmsched.pytorch import threads
 
 
 class Window(NamedTuple):
@@ -73,7 +74,8 @@ class Memory:
             long = [pair for pair in zip(window.shape, window.strides, strict=True) if pair[0] > 1]
             sizes, strides = zip(*long or [(1, 1)], strict=True)
             places = Tensor([window.offset, *strides], self.flat.device)
-            taken = values.apply(Primitive("view", _read, (), sizes), self.flat, places)
+            view = threads.limited(Primitive("view", _read, (), sizes))
+            taken = values.apply(view, self.flat, places)
         return taken.detach().reshape(window.shape), tuple(range(len(window.shape)))
 
     def read(self, window: Window) -> Tensor:
@@ -85,9 +87,8 @@ class Memory:
         new = values.moved(new, self.flat._kind.device).reshape(new.size)
         if new.size and not window.fills(self.flat.size):
             layout = Tensor([window.offset, *np.ravel(window.steps).tolist()], self.flat.device)
-            new = values.apply(
-                Primitive("write", _write, (len(window.steps),)), self.flat, new, layout
-            )
+            write = threads.limited(Primitive("write", _write, (len(window.steps),)))
+            new = values.apply(write, self.flat, new, layout)
         self.flat = new.detach() if new.size else self.flat
 
 

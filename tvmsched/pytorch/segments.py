@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import re
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from tvmsched.frontends.pytorch import calls, graphs
+from tvmsched.errors import BadIndexError, Error
+from tvmsched.frontends.pytorch import complexes, graphs
 from tvmsched.frontends.pytorch.graphs import is_free, value_of
 from tvmsched.model import Model, foreign
-from tvmsched.pytorch import weights
+from tvmsched.pytorch import strides, threads, weights
 from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.plan import OUT_OF_RANGE
 
-Compile = Callable[[Source, str], Model]
+Compile = Callable[[Source, str, int], Model]
 # A weight that changes more often than this is packed in each call, as any input is.
 _MOST_CHANGES = 1
+# Past either of these, new sets of weights share one model that packs none.
+_MOST_INSTANCES, _MOST_FREED = 64, 3
+_BAD_INDEX = re.compile(OUT_OF_RANGE.format(value=r"-?\d+", size=".+"))
 _ON_CPU = torch.empty(0, device="cpu")
+
+
+class _Ready(NamedTuple):
+    model: Model
+    watches: dict[int, weights.Watch]
+    """These are the weights that are packed in the model, by their position among the inputs."""
+    threads: int
+
+
+@dataclass
+class _Instance:
+    """An instance holds a segment's model for one set of weights, until one of them is freed."""
+
+    packable: Sequence[int]
+    owners: Sequence[weakref.ref[Any]]
+    changes: Counter[int] = field(default_factory=Counter)
+    ready: _Ready | None = None
 
 
 class Segment:
@@ -39,29 +65,47 @@ class Segment:
         values = (value_of(x) for x in (*tensors, *outputs))
         self._on_gpu = next((x for x in values if torch.is_tensor(x) and x.is_cuda), None)
         """The segment's results are made where this tensor is, or else on the CPU."""
-        self._changes = Counter[int]()
-        self._ready: tuple[Model, dict[int, weights.Watch]] | None = None
-        self._lock = threading.Lock()
+        self._is_complex = any(complexes.is_complex(value_of(x)) for x in (*tensors, *outputs))
+        self._packable: list[int] | None = None
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+        self._freed, self._lock = 0, threading.Lock()
+        self.model: Model | None = None
+        """This is the model of the latest call."""
 
-    @property
-    def model(self) -> Model | None:
-        return self._ready and self._ready[0]
-
-    def _is_packed(self, position: int, value: Any) -> bool:
-        node = self.inputs[position]
+    def _is_packable(self, node: Node, value: Any) -> bool:
         return (
             node in self._cut.weights
-            and self._changes[position] <= _MOST_CHANGES
             and all(isinstance(size, int) for size in value_of(node).shape)
             and weights.can_watch(value)
+            and not value.is_complex()
             and not (self._cut.is_on_host() and weights.is_quicker_in_place(node))
         )
 
-    def _compile(self, given: Sequence[Any]) -> tuple[Model, dict[int, weights.Watch]]:
+    def _instance(self, given: Sequence[Any]) -> _Instance:
+        """Return the instance for these weights. PyTorch gives all modules of a class one graph."""
+        if self._packable is None:
+            pairs = enumerate(zip(self.inputs, given, strict=True))
+            self._packable = [i for i, pair in pairs if self._is_packable(*pair)]
+        key = tuple([given[i].data_ptr() for i in self._packable])
+        if (found := self._instances.get(key)) is not None:
+            return found
+        if len(self._instances) >= _MOST_INSTANCES or self._freed >= _MOST_FREED:
+            return self._instances.setdefault((), _Instance([], []))
+
+        def forget(_: Any) -> None:
+            self._freed += self._instances.pop(key, None) is not None
+
+        owners = [weakref.ref(given[i].untyped_storage(), forget) for i in self._packable]
+        return self._instances.setdefault(key, _Instance(self._packable, owners))
+
+    def _compile(self, instance: _Instance, given: Sequence[Any], threads: int) -> _Ready:
         translation, watches = graphs.Translation(self._cut.paths), {}
         for position, (node, value) in enumerate(zip(self.inputs, given, strict=True)):
-            if self._is_packed(position, value):
-                watches[position] = weights.Watch(value)
+            is_steady = (
+                position in instance.packable and instance.changes[position] <= _MOST_CHANGES
+            )
+            if is_steady and weights.can_watch(value):
+                watches[position] = weights.Watch(value, threads)
                 translation.hold(node, value.detach().clone().numpy(force=True))
             else:
                 translation.take(node)
@@ -70,34 +114,40 @@ class Segment:
         for node in self._nodes:
             translation.write(node)
         source = translation.source("the PyTorch graph", self._outputs)
-        return self._cut.compile(source, foreign.device_of(self._on_gpu)), watches
+        model = self._cut.compile(source, foreign.device_of(self._on_gpu), threads)
+        return _Ready(model, watches, threads)
+
+    def _ready(self, given: Sequence[Any]) -> _Ready:
+        instance, count = self._instance(given), threads.count()
+        ready = instance.ready
+        changed = [i for i, x in ready.watches.items() if not x.is_same(given[i])] if ready else []
+        if ready is None or changed or ready.threads != count:
+            with self._lock:
+                instance.changes.update(changed)
+                if changed or instance.ready is None or instance.ready.threads != count:
+                    instance.ready = self._compile(instance, given, count)
+                ready = instance.ready
+        return ready
 
     def __call__(self, *given: Any) -> list[Any]:
-        ready = self._ready
-        changed = (
-            [i for i, watch in ready[1].items() if not watch.is_same(given[i])] if ready else []
-        )
-        if ready is None or changed:
-            with self._lock:
-                self._changes.update(changed)
-                if changed or self._ready is None:
-                    self._ready = self._compile(given)
-                ready = self._ready
-        model, packed = ready
-        inputs = [x for i, x in enumerate(given) if i not in packed]
-        results = foreign.run(model, inputs, _ON_CPU if self._on_gpu is None else self._on_gpu)
-        return list(map(_laid_out, results, map(value_of, self._outputs)))
+        try:
+            model, packed, _ = self._ready(given)
+            self.model, inputs = model, [x for i, x in enumerate(given) if i not in packed]
+            inputs = list(map(complexes.as_real, inputs)) if self._is_complex else inputs
+            results = foreign.run(model, inputs, _ON_CPU if self._on_gpu is None else self._on_gpu)
+        except Error as error:
+            # An index that is a constant is checked as the model is compiled.
+            if _BAD_INDEX.search(str(error)) and not isinstance(error, IndexError):
+                raise BadIndexError(str(error)) from None
+            raise
+        likes = list(map(value_of, self._outputs))
+        results = list(map(complexes.restored, results, likes)) if self._is_complex else results
+        return list(map(strides.as_traced, results, likes))
 
 
-def _laid_out(result: Any, like: Any) -> Any:
-    """Return a result with the device and strides that it was traced with, as views assume."""
-    strides = list(map(calls.example, like.stride()))
-    order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-    if result.device == like.device and result.permute(order).is_contiguous():
-        return result
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=like.device).copy_(
-        result
-    )
+def _only_raises(node: Node) -> bool:
+    """Return whether a node only turns the status of a factorisation into PyTorch's error."""
+    return node.args[1:2] == (torch.ops.aten._linalg_check_errors.default,)
 
 
 class Cut:
@@ -123,10 +173,11 @@ class Cut:
         self._ours: set[Node] = set()
         self._positions = {node: i for i, node in enumerate(nodes)}
         runs: list[list[Node]] = [[]]
+        refusal = functools.partial(graphs.refusal, is_on_host=is_on_host())
         homes: dict[Node, list[Node]] = {}
         for node in (x for x in nodes if x.op == "call_function"):
             is_field = node.target is operator.getitem
-            if node.args[0] in self._ours if is_field else graphs.refusal(node) is None:
+            if node.args[0] in self._ours if is_field else refusal(node) is None:
                 self._ours.add(node)
                 if not is_free(node):
                     homes[node] = homes[node.args[0]] if is_field else runs[-1]
@@ -134,7 +185,7 @@ class Cut:
             elif not is_field and any(
                 map(torch.is_tensor, torch.utils._pytree.tree_leaves(value_of(node)))
             ):
-                self.left += [] if is_free(node) else [str(node.target)]
+                self.left += [] if is_free(node) or _only_raises(node) else [str(node.target)]
                 runs.append([])
             elif any(torch.is_tensor(value_of(x)) for x in node.all_input_nodes):
                 runs.append([])  # it reads a number out

@@ -59,13 +59,13 @@ def can_watch(tensor: Any) -> bool:
 
 
 class Watch:
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, threads: int) -> None:
         self._strides, self._size = tensor.stride(), tensor.nbytes
         pages = self._size // (4 * _WORDS)
         self._pages = pages if pages >= _FEWEST_PAGES and tensor.element_size() >= 4 else 0
         if self._pages:
             kinds = (kind_of(x, np.uint32, HOST) for x in ((pages, _WORDS), (_WORDS,)))
-            self._kernel = kernels.kernel(_SUMS, HOST, *kinds)
+            self._kernel = kernels.kernel(_SUMS._replace(threads=threads), HOST, *kinds)
             self._block = ctypes.c_uint32 * _WORDS * pages
         self._seen = self._read(tensor.data_ptr())
 

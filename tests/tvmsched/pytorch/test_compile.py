@@ -147,7 +147,7 @@ def test_a_matrix_with_few_rows_is_read_where_it_lies(rows, is_packed, monkeypat
     from tvmsched.pytorch import weights
 
     watched, watch = [], weights.Watch
-    monkeypatch.setattr(weights, "Watch", lambda x: watched.append(x.ndim) or watch(x))
+    monkeypatch.setattr(weights, "Watch", lambda x, n: watched.append(x.ndim) or watch(x, n))
     model = nn.Sequential(nn.Linear(128, 200), nn.GELU(), nn.Linear(200, 96))
     fast, x = compiled(model), torch.randn(1, rows, 128)
     for _ in range(2):
@@ -174,7 +174,7 @@ def test_what_is_left_and_what_shares_memory():
     def function(x, y):
         y[1:].mul_(2)
         turned = x.T.exp()
-        ranked = turned.sort(1)[0] * torch.fft.fft(x).abs().sum()
+        ranked = turned.igamma(x.T.abs()) * torch.fft.fft(x, 100).abs().sum()
         torch._dynamo.graph_break()
         return (
             ranked + 1,
@@ -192,7 +192,10 @@ def test_what_is_left_and_what_shares_memory():
         results[2].add_(1)
     close((found, a), (due, b), check_stride=True)
     assert found[1].data_ptr() == x[1].data_ptr()
-    assert pytorch.report(fast).left_in_torch[:2] == ["aten.sort.default", "aten._fft_r2c.default"]
+    assert pytorch.report(fast).left_in_torch[:2] == [
+        "aten.igamma.default",
+        "aten._fft_r2c.default",
+    ]
     with pytest.raises(ts.InputError, match="report takes what"):
         pytorch.report(function)
 
@@ -218,6 +221,17 @@ def test_on_opencl():
     model, x = cnn().eval(), torch.randn(2, 3, 8, 8)
     close((fast := compiled(model, devices=["opencl"], fallback=None))(x), model(x))
     assert set(pytorch.report(fast).placements[0].pins.values()) == {"opencl:0"}
+
+
+@pytest.mark.requires_device("opencl")
+def test_what_only_a_cpu_can_run_is_left_to_pytorch_on_opencl():
+    def function(x):
+        y = x.sort()[0]
+        return y.log2(), y.exp2().log10(), y.atan2(x), y.hypot(x).copysign(y)
+
+    fast, x = compiled(function, devices=["opencl"], fallback=None), torch.randn(3, 5)
+    close(fast(x), function(x), equal_nan=True)
+    assert pytorch.report(fast).left_in_torch == ["aten.sort.default"]
 
 
 @pytest.mark.filterwarnings("error:.*Dynamo")

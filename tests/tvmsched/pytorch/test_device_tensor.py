@@ -63,9 +63,9 @@ def test_views_and_writes_on_opencl():
 
 def test_the_rest_falls_back_and_is_counted():
     t, before = DeviceTensor(x := torch.tensor([3.0, 1, 2])), pytorch.report().counts
-    same(t.sort()[0], x.sort()[0])
-    same(t[t > 1].sort()[0], x[x > 1].sort()[0])
-    assert pytorch.report().counts - before == {"aten.sort.default": 2, "aten.index.Tensor": 1}
+    same(t.igamma(t), x.igamma(x))
+    same(t[t > 1].igamma(t[0]), x[x > 1].igamma(x[0]))
+    assert pytorch.report().counts - before == {"aten.igamma.default": 2, "aten.index.Tensor": 1}
     same(torch.fft.fft(t).abs() + t, torch.fft.fft(x).abs() + x)
     assert x.clone().add_(t).tolist() == [6, 2, 4]
     same(torch.add(t, t, out=DeviceTensor(torch.empty(0))), x + x)

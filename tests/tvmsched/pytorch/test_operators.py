@@ -94,6 +94,25 @@ CASES = {
         x[0, 0].scatter_add(0, i, x[1, 1]),
         x.slice_scatter(x[:, :2], 1, 0, 4, 2),
     ),
+    "putting": lambda x, i: (
+        x.index_put((i[0] % 2, i[1]), x[0, 0], accumulate=True),
+        x.index_add(2, i[0], x[:, :, :5]),
+        x.masked_scatter(x > 0, x.flip(0)),
+        x[0, 0].scatter_reduce(0, i, x[1, 1], "mean", include_self=False),
+        i.scatter_reduce(0, i, i - 2, "amax", include_self=False),
+    ),
+    "ordering": lambda x, i: (
+        *i.sort(dim=0, descending=True, stable=True),
+        *x.log().median(2),
+        *i.cummin(1),
+        x.cumprod(-1),
+        torch.bucketize(x, i[0].sort()[0], right=True),
+    ),
+    "sampling": lambda x, i: (
+        F.grid_sample(x, x[..., :2], padding_mode="border", align_corners=False),
+        *F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+        F.interpolate(x, (4, 3), mode="bilinear", antialias=True),
+    ),
     "products": lambda x, i: (
         F.linear(x, i.float(), x[0, 0, :4, 0]),
         x @ x.mT,
@@ -169,8 +188,8 @@ def test_an_exported_program_with_free_sizes(compiles, tmp_path):
 
 
 def test_what_an_exported_program_cannot_have():
-    with pytest.raises(ts.ModelError, match=r"aten.sort.*torch.compile"):
-        ts.compile(torch.export.export(Function(lambda x, i: x.sort()[0]), _inputs()))
+    with pytest.raises(ts.ModelError, match=r"aten.igamma.*torch.compile"):
+        ts.compile(torch.export.export(Function(lambda x, i: x.igamma(x)), _inputs()))
     with pytest.raises(ts.ModelError, match=r"changes running_mean: use .eval\(\)"):
         ts.compile(torch.export.export(torch.nn.BatchNorm2d(4), _inputs()[:1]))
     table = ts.compile(torch.export.export(torch.nn.Embedding(9, 2), (torch.tensor([0]),)))

@@ -2,51 +2,36 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import _decomp
 
 from tvmsched.errors import UnsupportedError, reason
+from tvmsched.frontends.ops.maths import LONGEST_FLOAT32_SUM
 from tvmsched.frontends.ops.table import Tensor, Writer
-from tvmsched.frontends.pytorch import layers, maths, shapes  # noqa: F401  (they fill the table)
+from tvmsched.frontends.pytorch import (  # noqa: F401  (they fill the table)
+    indexing,
+    layers,
+    maths,
+    matrices,
+    ordering,
+    shapes,
+    special,
+)
 from tvmsched.frontends.pytorch.table import ATEN
 
 DTYPES = {
     getattr(torch, name): name
     for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()
 }
-# Beside those that PyTorch spells out in its core operators.
-_ALSO_DECOMPOSED = """
-    _native_batch_norm_legit _native_batch_norm_legit_functional linalg_vector_norm
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
-    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d
-"""
+_SUMS = ("mean", "sum", "var", "var_mean")
+_AS_STORED = ("cat.default", "copy.default", "nextafter.default")
 
 
 def name_of(operator: Any) -> str:
     return str(operator).removeprefix("aten.")
-
-
-@functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Return PyTorch's own definitions of the operators that the table lacks."""
-    more = _decomp.get_decompositions(
-        [getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED.split()]
-    )
-    every = {**_decomp.core_aten_decompositions(), **more}
-    every |= {x: _of_floats(how) for x, how in every.items() if "upsample" in name_of(x)}
-    return {operator: how for operator, how in every.items() if name_of(operator) not in ATEN}
-
-
-def _of_floats(how: Callable[..., Any]) -> Callable[..., Any]:
-    """Limit a definition of resizing to floats: on bytes it rounds unlike PyTorch's kernels."""
-    return lambda x, *args, **kwargs: (
-        how(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
-    )
 
 
 def in_order(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -82,14 +67,15 @@ def masked(tensor: Tensor, like: Any) -> Tensor:
 
 
 def working_type(operator: Any, examples: Sequence[Any], result: Any) -> str:
-    dtype = (result[0] if isinstance(result, list | tuple) else result).dtype
+    dtype = (first := result[0] if isinstance(result, list | tuple) else result).dtype
     if name_of(operator).partition(".")[0] in maths.COMPARISONS:
         pair = (example(x) if isinstance(x, torch.SymInt) else x for x in examples[:2])
         return DTYPES[torch.result_type(*pair)]
-    is_arithmetic = not operator.is_view and name_of(operator) not in (
-        "cat.default",
-        "copy.default",
-    )
+    if name_of(operator).partition(".")[0] in _SUMS and dtype.is_floating_point and first.is_cpu:
+        counts = (math.prod(map(example, x.shape)) for x in (examples[0], first))
+        if next(counts) > LONGEST_FLOAT32_SUM * next(counts):
+            return "float64"
+    is_arithmetic = not operator.is_view and name_of(operator) not in _AS_STORED
     return "float32" if dtype == torch.float16 and is_arithmetic else DTYPES[dtype]
 
 
@@ -99,8 +85,13 @@ def write(
     """Write and check a call. `due` has each result's shape, or None for any, and its dtype."""
     if (definition := ATEN.get(name_of(operator))) is None:
         raise UnsupportedError("there is no kernel for it")
+    return checked(g, lambda: definition(g, dtype, *arguments), due)
+
+
+def checked(g: Writer, make: Callable[[], Any], due: Sequence[Any]) -> list[Tensor]:
+    """Return the tensors that `make` writes, in their `due` types, or refuse them."""
     try:
-        made = definition(g, dtype, *arguments)
+        made = make()
         pairs = list(zip(made if isinstance(made, list) else [made], due, strict=True))
         results = [g.cast(g.Identity(x), name) for x, (_, name) in pairs]
     except Exception as error:  # a definition need not foresee every argument

@@ -6,10 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints, listed
-from tvmsched.frontends.pytorch.table import ATEN, defines, product, require, shaped, size, typed
+from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, listed
+from tvmsched.frontends.pytorch.table import (
+    ATEN,
+    along_an_axis,
+    defines,
+    mapped,
+    product,
+    require,
+    shaped,
+    size,
+    typed,
+)
 
 _UNARY = "abs acos asin atan cos cosh erf exp log log10 log2 rsqrt sigmoid sin sinh sqrt tan tanh"
 _ONNX = "Acosh Asinh Atanh Expm1 Log1p Neg Reciprocal Relu"
@@ -24,10 +32,6 @@ _BINARY = COMPARISONS | {
 _BINARY |= {name: name for name in ("bitwise_and", "bitwise_or", "bitwise_xor")}
 
 
-def _mapped(how: Callable[..., Tensor], on: str = "") -> Callable[..., Tensor]:
-    return lambda g, dtype, *given: how(g, *(typed(g, x, on or dtype) for x in given))
-
-
 def _onnx(name: str) -> Callable[..., Tensor]:
     return lambda g, *operands: getattr(g, name)(*operands)
 
@@ -37,30 +41,46 @@ def _rounding(how: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 for _name in (*_UNARY.split(), "maximum", "minimum"):
-    defines(_name)(_mapped(OPERATORS[_name]))
+    defines(_name)(mapped(OPERATORS[_name]))
 for _name in _ONNX.split():
-    defines(_name.lower())(_mapped(_onnx(_name)))
+    defines(_name.lower())(mapped(_onnx(_name)))
 for _name, _own in _BINARY.items():
-    defines(f"{_name}.Tensor {_name}.Scalar")(_mapped(OPERATORS[_own]))
+    defines(f"{_name}.Tensor {_name}.Scalar")(mapped(OPERATORS[_own]))
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
-    defines(_name)(_mapped(OPERATORS[_name]))
+    defines(_name)(mapped(OPERATORS[_name]))
 for _name in ("isnan", "isinf"):
-    defines(_name)(_mapped(OPERATORS[_name], "float64"))
+    defines(_name)(mapped(OPERATORS[_name], "float64"))
 for _name in ("ceil", "floor", "trunc"):
     defines(_name)(_rounding(OPERATORS[_name]))
 defines("round")(_rounding(_onnx("Round")))
-defines("floor_divide")(_mapped(OPERATORS["floor_divide"]))
+defines("floor_divide")(mapped(OPERATORS["floor_divide"]))
 defines("bitwise_not")(lambda g, dtype, x: g.Not(x) if dtype == "bool" else g.BitwiseNot(x))
-defines("silu")(_mapped(lambda g, x: g.Mul(x, g.Sigmoid(x))))
-defines("hardswish")(_mapped(_onnx("HardSwish")))
-defines("hardsigmoid")(_mapped(lambda g, x: g.Div(g.Clip(g.Add(x, 3), 0, 6), 6)))
+defines("silu")(mapped(lambda g, x: g.Mul(x, g.Sigmoid(x))))
+defines("hardswish")(mapped(_onnx("HardSwish")))
+defines("hardsigmoid")(mapped(lambda g, x: g.Div(g.Clip(g.Add(x, 3), 0, 6), 6)))
 defines("gelu")(lambda g, dtype, x, approximate: g.Gelu(x, approximate=approximate))
-defines("leaky_relu")(_mapped(lambda g, x, slope: g.Where(g.Greater(x, 0), x, g.Mul(x, slope))))
-defines("sign")(_mapped(lambda g, x: g.Where(g.Equal(x, x), g.Sign(x), 0)))
+defines("leaky_relu")(mapped(lambda g, x, slope: g.Where(g.Greater(x, 0), x, g.Mul(x, slope))))
+defines("sign")(mapped(lambda g, x: g.Where(g.Equal(x, x), g.Sign(x), 0)))
+
+
+def _ignoring_nan(onnx: str, g: Writer, a: Tensor, b: Tensor) -> Tensor:
+    return g.Where(g.Equal(a, a), g.Where(g.Equal(b, b), getattr(g, onnx)(a, b), a), b)
+
+
+defines("fmax")(mapped(functools.partial(_ignoring_nan, "Max")))
+defines("fmin")(mapped(functools.partial(_ignoring_nan, "Min")))
+
+
+@defines("round.decimals")
+def _round(g: Writer, dtype: str, x: Tensor, decimals: int) -> Tensor:
+    require(x.dtype.startswith("float"), "integers")
+    x, unit = g.cast(x, dtype), 10.0 ** abs(decimals)
+    first, then = (g.Div, g.Mul) if decimals < 0 else (g.Mul, g.Div)
+    return then(g.Round(first(x, unit)), unit)
 
 
 @defines("elu")
-@_mapped
+@mapped
 def _elu(g: Writer, x: Tensor, alpha: Tensor, scale: Tensor, inner: Tensor) -> Tensor:
     return g.Mul(g.Where(g.Greater(x, 0), x, g.Mul(g.Expm1(g.Mul(x, inner)), alpha)), scale)
 
@@ -76,15 +96,15 @@ defines("sub.Tensor sub.Scalar")(functools.partial(_sum, "Sub"))
 
 @defines("div.Tensor_mode div.Scalar_mode")
 def _divide(g: Writer, dtype: str, a: Any, b: Any, mode: str | None) -> Tensor:
-    result = _mapped(OPERATORS["floor_divide" if mode == "floor" else "divide"])(g, dtype, a, b)
+    result = mapped(OPERATORS["floor_divide" if mode == "floor" else "divide"])(g, dtype, a, b)
     return ATEN["trunc.default"](g, dtype, result) if mode == "trunc" else result
 
 
 @defines("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _power(g: Writer, dtype: str, x: Any, exponent: Any) -> Tensor:
     wide = dtype if dtype.startswith("float") else "int64"
-    if exponent == 0.5:
-        return g.Sqrt(typed(g, x, wide))
+    if exponent in (0.5, -0.5):  # these differ from a power at -0 and at -infinity
+        return OPERATORS["sqrt" if exponent > 0 else "rsqrt"](g, typed(g, x, wide))
     return g.Pow(typed(g, x, wide), typed(g, exponent, wide))
 
 
@@ -153,13 +173,20 @@ def _moments(g: Writer, dtype: str, x: Tensor, dims: Any, less: Any, keeps: bool
     return [spread, OPERATORS["mean"](g, x, axes, keeps)]
 
 
+def _normalised(onnx: str, g: Writer, dtype: str, x: Tensor, dim: int, _: bool) -> Tensor:
+    return getattr(g, onnx)(g.cast(x, dtype), axis=dim)
+
+
 defines("var.correction")(lambda *given: _moments(*given)[0])
-defines("_softmax")(lambda g, dtype, x, dim, _: g.Softmax(g.cast(x, dtype), axis=dim))
-defines("_log_softmax")(lambda g, dtype, x, dim, _: g.LogSoftmax(g.cast(x, dtype), axis=dim))
-defines("cumsum")(lambda g, dtype, x, dim, _: g.CumSum(g.cast(x, dtype), np.array(dim)))
 
 
-@defines("topk")
-def _top(g: Writer, _: str, x: Tensor, count: Any, dim: int, largest: bool, *__: Any) -> Any:
-    require(isinstance(count, int), "a dynamic count")
-    return g.TopK(x, ints(count), axis=dim, largest=int(largest), outputs=2)
+@defines("std_mean.correction")
+def _deviation(g: Writer, _: str, x: Tensor, *given: Any) -> list[Tensor]:
+    """Work in a wider type, as PyTorch does: a variance overflows long before its root."""
+    spread, mean = _moments(g, "float32" if x.dtype == "float16" else "float64", x, *given)
+    return [g.Sqrt(spread), mean]
+
+
+defines("std.correction")(lambda *given: _deviation(*given)[0])
+for _name, _own in {"_softmax": "Softmax", "_log_softmax": "LogSoftmax"}.items():
+    defines(_name)(along_an_axis(functools.partial(_normalised, _own)))

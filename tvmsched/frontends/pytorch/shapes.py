@@ -1,8 +1,7 @@
-"""This module defines ATen's operators that make, view, join and index tensors."""
+"""This module defines ATen's operators that make, view, pad and join tensors."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints
 from tvmsched.frontends.pytorch.table import (
     defines,
     filled,
-    require,
     shaped,
     size,
     sizes,
@@ -81,6 +79,8 @@ def _cat(g: Writer, dtype: str, tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 @defines("repeat")
 def _repeat(g: Writer, _: str, x: Tensor, counts: Sequence[Any]) -> Tensor:
+    if not counts:
+        return x
     return g.Tile(shaped(g, x, [*[1] * (len(counts) - x.rank), *sizes(g, x)]), vector(g, *counts))
 
 
@@ -93,6 +93,8 @@ def _flip(g: Writer, _: str, x: Tensor, dims: Sequence[int]) -> Tensor:
 @defines("constant_pad_nd")
 def _pad(g: Writer, dtype: str, x: Tensor, pads: Sequence[Any], value: Any) -> Tensor:
     axes = [x.rank - 1 - i for i in range(len(pads) // 2)]
+    if not axes:
+        return x
     return g.Pad(x, vector(g, *pads[::2], *pads[1::2]), typed(g, value, x.dtype), ints(axes))
 
 
@@ -107,55 +109,3 @@ def _slice_scatter(g: Writer, _: str, x: Tensor, new: Tensor, dim: int, *span: A
     places = np.arange(length)
     places[kept] = length + np.arange(len(kept))
     return g.Gather(g.Concat(x, g.cast(new, x.dtype), axis=dim), places, axis=dim)
-
-
-def _from_the_front(g: Writer, indices: Tensor, x: Tensor, dim: int) -> Tensor:
-    """Push negative indices out of range: these operators refuse them, but ONNX would wrap them."""
-    indices = g.cast(indices, "int64")
-    return g.Where(g.Less(indices, 0), g.Sub(indices, size(g, x, dim)), indices)
-
-
-@defines("embedding")
-def _embedding(g: Writer, _: str, table: Tensor, indices: Tensor, *__: Any) -> Tensor:
-    return g.Gather(table, _from_the_front(g, indices, table, 0))
-
-
-@defines("index_select")
-def _index_select(g: Writer, _: str, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    return g.Gather(x, _from_the_front(g, shaped(g, indices, [-1]), x, dim), axis=dim)
-
-
-@defines("gather")
-def _gather(g: Writer, _: str, x: Tensor, dim: int, indices: Tensor, __: bool) -> Tensor:
-    return g.GatherElements(x, _from_the_front(g, indices, x, dim), axis=dim)
-
-
-def _scatter(reduction: str, g: Writer, x: Tensor, dim: int, indices: Tensor, new: Any) -> Tensor:
-    shape = sizes(g, indices)
-    if isinstance(new, Tensor) and new.rank:
-        new = g.Slice(new, ints([0] * len(shape)), vector(g, *shape))
-    places = _from_the_front(g, indices, x, dim)
-    return g.ScatterElements(
-        x, places, filled(g, new, shape, x.dtype), axis=dim, reduction=reduction
-    )
-
-
-defines("scatter.src scatter.value")(lambda g, _, *given: _scatter("none", g, *given))
-defines("scatter_add")(lambda g, _, *given: _scatter("add", g, *given))
-
-
-@defines("index.Tensor _unsafe_index.Tensor")
-def _index(g: Writer, _: str, x: Tensor, given: Sequence[Tensor | None]) -> Tensor:
-    found = {axis: each for axis, each in enumerate(given) if each is not None}
-    require(all(each.dtype in ("int32", "int64") for each in found.values()), "a mask")
-    axes, indices = list(found), [g.cast(each, "int64") for each in found.values()]
-    if len(axes) == 1:
-        return g.Gather(x, indices[0], axis=axes[0])
-    shape = g.Shape(g.Max(*indices))
-    places = g.Concat(*(g.Unsqueeze(g.Expand(each, shape), ints(-1)) for each in indices), axis=-1)
-    moved = g.Transpose(x, perm=[*axes, *(axis for axis in range(x.rank) if axis not in found)])
-    result, count = g.GatherND(moved, places), places.rank - 1
-    # Indices that stand together keep their place, and others go first.
-    before = axes[0] if all(b == a + 1 for a, b in itertools.pairwise(axes)) else 0
-    order = [*range(count, count + before), *range(count), *range(count + before, result.rank)]
-    return OPERATORS["transpose"](g, result, order)

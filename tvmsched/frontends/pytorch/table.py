@@ -17,11 +17,18 @@ from tvmsched.frontends.ops.table import Tensor, Writer, ints
 
 Definition = Callable[..., Any]
 ATEN: dict[str, Definition] = {}
+CPU_ONLY: set[str] = set()
+"""These operators have no kernel for a GPU, so PyTorch keeps them for tensors that are on one."""
 
 
-def defines(names: str) -> Callable[[Definition], Definition]:
+def overloads(names: str) -> list[str]:
+    return [x if "." in x else f"{x}.default" for x in names.split()]
+
+
+def defines(names: str, *, cpu_only: bool = False) -> Callable[[Definition], Definition]:
     def register(definition: Definition) -> Definition:
-        ATEN.update({x if "." in x else f"{x}.default": definition for x in names.split()})
+        ATEN.update(dict.fromkeys(overloads(names), definition))
+        CPU_ONLY.update(overloads(names) if cpu_only else ())
         return definition
 
     return register
@@ -65,3 +72,25 @@ def shaped(g: Writer, x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 def filled(g: Writer, value: Any, shape: Sequence[Any], dtype: str) -> Tensor:
     return g.Expand(typed(g, value, dtype), vector(g, *shape))
+
+
+def lifted(g: Writer, x: Tensor) -> Tensor:
+    """Return a scalar as a vector, and any other tensor as it is."""
+    return x if x.rank else shaped(g, x, [1])
+
+
+def along_an_axis(definition: Definition) -> Definition:
+    """Extend the definition of an operator along an axis to scalars, as PyTorch does."""
+
+    def extended(g: Writer, dtype: str, x: Tensor, *more: Any) -> Any:
+        made = definition(g, dtype, lifted(g, x), *more)
+        if x.rank:
+            return made
+        return [shaped(g, y, []) for y in made] if isinstance(made, list) else shaped(g, made, [])
+
+    return extended
+
+
+def mapped(how: Callable[..., Tensor], on: str = "") -> Callable[..., Tensor]:
+    """Return a definition that calls `how` with each argument in the working type, or in `on`."""
+    return lambda g, dtype, *given: how(g, *(typed(g, x, on or dtype) for x in given))
