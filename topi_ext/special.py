@@ -45,7 +45,7 @@ def _fitted(target: Target, low: float, high: float) -> Callable[[Expr], Expr]:
     def coefficients() -> list[float]:
         from scipy import special  # slow to import, and seldom needed
 
-        chebyshev = np.polynomial.chebyshev
+        chebyshev: Any = np.polynomial.chebyshev
         series = chebyshev.chebinterpolate(lambda t: target(special, middle + radius * t), _DEGREE)
         return list(chebyshev.cheb2poly(series))
 

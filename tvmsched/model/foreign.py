@@ -55,7 +55,8 @@ def _run_for_pytorch(model: Model, given: Sequence[Any]) -> list[Any]:
                 tensor = torch.empty(result.shape, dtype=getattr(torch, result.dtype), device="cpu")
         except RuntimeError as error:
             raise DeviceError(f"cpu:0 has no room for the outputs: {reason(error)}") from None
-        made[id(array)] = (array := _lent(tensor)), tensor
+        array = _lent(tensor)
+        made[id(array)] = array, tensor
         return array
 
     inputs = model._bind(given, {})

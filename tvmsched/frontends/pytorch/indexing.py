@@ -62,11 +62,15 @@ def _scatter(g: Writer, x: Tensor, dim: int, indices: Tensor, new: Any, reductio
     )
 
 
-defines("scatter.src scatter.value")(along_an_axis(lambda g, _, *x: _scatter(g, *x, "none")))
-defines("scatter_add")(along_an_axis(lambda g, _, *x: _scatter(g, *x, "add")))
-defines("scatter.reduce scatter.value_reduce", cpu_only=True)(
-    along_an_axis(lambda g, _, *x: _scatter(g, *x[:-1], {"add": "add", "multiply": "mul"}[x[-1]]))
-)
+@defines("scatter.src scatter.value")
+@defines("scatter.reduce scatter.value_reduce", cpu_only=True)
+@along_an_axis
+def _scatter_into(g: Writer, _: str, x: Tensor, dim: int, indices: Tensor, *more: Any) -> Tensor:
+    reduction = {"add": "add", "multiply": "mul"}[more[1]] if more[1:] else "none"
+    return _scatter(g, x, dim, indices, more[0], reduction)
+
+
+defines("scatter_add")(lambda *given: _scatter_into(*given, "add"))
 
 
 def _neutral(reduction: str, dtype: str) -> Any:

@@ -142,7 +142,7 @@ def _adaptive_max_pool(g: Writer, _: str, x: Tensor, counts: Sequence[int]) -> l
     """Gather each window from its flattened image, and find its first largest element."""
     rank, table = len(counts), np.zeros((1, 1), np.int64)
     for extent, count in zip(x.shape[-rank:], counts, strict=True):
-        places, _ = _adaptive_windows(extent, count)
+        places = _adaptive_windows(extent, count)[0]
         table = table[:, None, :, None] * extent + places[:, None, :]
         table = table.reshape(len(table) * count, -1)
     outer = sizes(g, x)[:-rank]
