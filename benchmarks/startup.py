@@ -1,4 +1,6 @@
-"""Measure the time to a model's first answer, and its memory, each in a new process. For Linux.
+"""Measure the time to a model's first answer beside OpenVINO's, and its memory. For Linux.
+
+Each is taken in a new process, and each time is the least of a few rounds of turns.
 
 python -m benchmarks.startup [MODEL ...]
 """
@@ -38,9 +40,22 @@ def _measure(name: str, path: Path, calls: int, save_as: Path) -> None:
         model.save(save_as)
 
 
-def _in_new_process(name: str, path: Path, calls: int, folder: str) -> list[float]:
-    call = f"_measure({name!r}, Path({str(path)!r}), {calls}, Path({folder!r}, 'model.tvms'))"
-    command = [sys.executable, "-c", f"from benchmarks.startup import _measure, Path; {call}"]
+def _measure_peer(name: str, path: Path, *_: object) -> None:
+    feed, began = MODELS[name].feed(), time.perf_counter()
+    import openvino
+
+    model = (core := openvino.Core()).read_model(path)
+    model.reshape({name: list(x.shape) for name, x in feed.items()})
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    core.compile_model(model, "CPU", settings).create_infer_request().infer(feed)
+    print(json.dumps([time.perf_counter() - began]))
+
+
+def _in_new_process(
+    name: str, path: Path, calls: int, folder: str, how: str = "_measure"
+) -> list[float]:
+    call = f"{how}({name!r}, Path({str(path)!r}), {calls}, Path({folder!r}, 'model.tvms'))"
+    command = [sys.executable, "-c", f"from benchmarks.startup import {how}, Path; {call}"]
     environment = os.environ | {"TVMSCHED_CACHE_DIR": folder}
     return list(json.loads(subprocess.check_output(command, env=environment)))
 
@@ -49,19 +64,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--calls", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     paths = chosen(parser, options)
-    print(f"{'':12} {'seconds to the first answer':^26} {'MB':^34}")
-    columns = "cold", "cached", "saved", "file", "loaded", f"{options.calls} calls"
-    print(f"{'model':12}", *(f"{name:>{8 if i < 3 else 10}}" for i, name in enumerate(columns)))
+    print(f"{'':12} {'seconds to the first answer':^35} {'MB':^34}")
+    columns = "OpenVINO", "cold", "cached", "saved", "file", "loaded", f"{options.calls} calls"
+    print(f"{'model':12}", *(f"{name:>{8 if i < 4 else 10}}" for i, name in enumerate(columns)))
     for name, path in paths.items():
-        with tempfile.TemporaryDirectory() as folder:
-            cold, cached = (_in_new_process(name, path, 0, folder)[0] for _ in range(2))
-            saved, *memory = _in_new_process(
-                name, Path(folder, "model.tvms"), options.calls, folder
-            )
+        rounds = []
+        for left in reversed(range(options.rounds)):
+            with tempfile.TemporaryDirectory() as folder:
+                (peer,) = _in_new_process(name, path, 0, folder, "_measure_peer")
+                cold, cached = (_in_new_process(name, path, 0, folder)[0] for _ in range(2))
+                calls, file = 0 if left else options.calls, Path(folder, "model.tvms")
+                saved, *memory = _in_new_process(name, file, calls, folder)
+            rounds.append((peer, cold, cached, saved))
+        times = (f"{min(each):8.2f}" for each in zip(*rounds, strict=True))
         sizes = (f"{size:10.1f}" for size in (path.stat().st_size / 1e6, *memory))
-        print(f"{name:12} {cold:8.2f} {cached:8.2f} {saved:8.2f}", *sizes, flush=True)
+        print(f"{name:12}", *times, *sizes, flush=True)
 
 
 if __name__ == "__main__":

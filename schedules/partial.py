@@ -1,12 +1,37 @@
-"""This module splits a long reduction in two steps, so that threads can share the first."""
+"""This module divides a long reduction among threads, and keeps a long sum from drifting."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from schedules.nest import Axis, Nest, flat_index, volume
+from tvm import tirx
+
+from schedules.nest import Axis, Nest, flat_index, typical_volume, volume
 from topi_ext import expr
+
+# A float32 that takes this many equal terms is off by some 2e-5 of their sum.
+_LONGEST_RUN = 2048
+
+
+def widened(nest: Nest, accumulators: int) -> Nest:
+    """Return the nest with its sum in float64, if each accumulator would take too many terms."""
+    old = nest.reduction
+    if not old or not old.is_sum or old.is_ordered or expr.dtype_of(old.results[0]) != "float32":
+        return nest
+    if typical_volume(old.axes) <= _LONGEST_RUN * accumulators:
+        return nest
+    total, term = tirx.Var("total", "float64"), tirx.Var("term", "float64")
+    new = replace(
+        old,
+        sources=(old.sources[0].astype("float64"),),
+        identities=(old.identities[0].astype("float64"),),
+        results=(total,),
+        operands=(term,),
+        updates=(tirx.Add(total, term),),
+    )
+    value = expr.substitute(nest.value, {old.results[0]: total.astype("float32")})
+    return replace(nest, value=value, reduction=new)
 
 
 def in_parts(nest: Nest, count: int) -> list[Nest]:

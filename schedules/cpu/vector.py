@@ -13,6 +13,7 @@ from schedules.cpu import guards
 from schedules.hardware import Cpu
 from schedules.loops import Loops
 from schedules.nest import Axis, Nest, Reduction, typical_volume
+from schedules.partial import widened
 from topi_ext import expr, sizes
 from topi_ext.expr import Index
 from topi_ext.sizes import Extent
@@ -31,6 +32,7 @@ def emit(loops: Loops, nest: Nest, cpu: Cpu) -> None:
     lanes = lanes_for(nest, cpu)
     across = reduces_along_memory(nest, cpu)
     tile_shape(nest, lanes)  # a tuner must learn of its knob, whichever way the rules go
+    nest = widened(nest, _CHAINS * lanes if across else 1)
     inner = 0 if across else 2
     with ExitStack() as outer:
         where = {

@@ -136,3 +136,14 @@ def test_any_tensor_expression_is_parallel_and_vectorised(define):
     assert phase.tasks >= 32
     assert "%ymm" in code
     assert "expf" not in code
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1_000_000, 3), [0]), ((3, 1_000_000), [0, 1]), ((40_000, 600), [0])]
+)
+def test_a_long_sum_does_not_drift(shape, axes):
+    """The bound is that of the longest run that stays in float32."""
+    net = Net()
+    x = np.full(shape, 0.1, np.float32)
+    (total,) = net.run(net.ReduceSum(net.input(x), np.array(axes), keepdims=0))
+    np.testing.assert_allclose(total, x.sum(tuple(axes), np.float64), rtol=2e-5)
