@@ -112,7 +112,7 @@ def prepare(
     plans: Sequence[Plan],
     shapes: Mapping[str, Sequence[int]] | None,
     threads: Threads,
-    progress: driver.Progress = lambda done, total: None,
+    on_compiled: driver.Listener = lambda plan: None,
     **placing: Any,
 ) -> Model:
     """Return the model of a source. `placing` has those of `compile`'s arguments that change."""
@@ -127,7 +127,7 @@ def prepare(
     constraints = Constraints(source.request, source.nodes, threads)
     speeds = Calibrator(source, constraints.machine)
     compile_for, usable = (
-        driver.compiler(source, speeds, progress),
+        driver.compiler(source, speeds, on_compiled),
         [x for x in plans if x.isa == isa],
     )
     return Model(
@@ -140,9 +140,12 @@ def prepare(
     )
 
 
-def on_one_device(source: saved.Source, device: str, **placing: Any) -> Model:
+def on_one_device(
+    source: saved.Source, device: str, threads: Threads = None, **placing: Any
+) -> Model:
     """Compile for a front door that compiles each operator when it is called."""
-    return prepare(source, (), None, None, pin=None if device == HOST else {"*": device}, **placing)
+    pin = None if device == HOST else {"*": device}
+    return prepare(source, (), None, threads, pin=pin, **placing)
 
 
 def _pickle(model: Model) -> tuple[Callable[..., Model], tuple[bytes, Threads]]:
