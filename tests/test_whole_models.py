@@ -71,6 +71,7 @@ def test_under_random_pins(case):
     assert devices_of(model).items() <= due.items()
 
 
+@pytest.mark.thorough
 def test_every_cuda_kernel_compiles_for_sm_90(case, tmp_path):
     """A kernel that nvcc refused, or that passed CUDA's limits, would leave no such plan."""
     if not cuda_compiler.is_available():
@@ -83,6 +84,7 @@ def test_every_cuda_kernel_compiles_for_sm_90(case, tmp_path):
 
 
 @pytest.mark.requires_device("opencl")
+@pytest.mark.thorough
 def test_resnet50_within_a_quarter_of_its_weights():
     proto, feed = _resnet50(), MODELS["resnet50"].feed()
     budget = sum(len(weight.raw_data) for weight in proto.graph.initializer) // 4

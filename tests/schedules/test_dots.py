@@ -41,6 +41,7 @@ TYPES = [(np.uint8, np.int8), (np.int8, np.uint8)]
 
 
 @pytest.mark.parametrize(("left", "right"), TYPES)
+@pytest.mark.sampled(5)
 def test_matrix_products(left, right, each_dot):
     net, outputs, expected = Net(), [], []
     for m, k, n in ((1, 64, 33), (50, 37, 3), (29, 1028, 70)):
@@ -55,6 +56,7 @@ def test_matrix_products(left, right, each_dot):
 
 @pytest.mark.parametrize(("left", "right"), TYPES)
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (12, 2)])
+@pytest.mark.sampled(5)
 def test_convolutions(left, right, channels, groups, each_dot):
     net, each = Net(), channels // groups
     x, w = _bytes(net, left, 1, channels, 9, 11), _bytes(net, right, 20, each, 3, 3)

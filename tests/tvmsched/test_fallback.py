@@ -84,7 +84,7 @@ y = net.Tanh(net.MatMul(net.Softmax(net.input((9, 9)), name="soft"), net.weight(
 moved = _falls_back(net, net.model(y), "cannot build a kernel", devices="opencl")
 assert moved == {"MatMul_1", "t"}, moved
 """
-    _in_pocl(script, POCL_EXTRA_BUILD_FLAGS="-Dcolumns=0")
+    _in_pocl(script, POCL_EXTRA_BUILD_FLAGS="-Dcolumns_ptr=0")
 
 
 @opencl

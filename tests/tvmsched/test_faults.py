@@ -155,6 +155,7 @@ def test_a_read_only_cache_is_still_read(folder, cache_dir):
     assert sorted(cache_dir.iterdir()) == before
 
 
+@pytest.mark.thorough
 def test_eight_processes_compile_one_model(folder, cache_dir):
     script = """
     import multiprocessing, tvmsched.compiler.pipeline, tvmsched.frontends.onnx.program
@@ -177,6 +178,7 @@ def test_eight_processes_compile_one_model(folder, cache_dir):
     assert {path.suffix for path in cache_dir.iterdir()} == {".tvmc"}
 
 
+@pytest.mark.thorough
 def test_ctrl_c_at_many_moments_of_a_compile(folder):
     script = """
     import shutil, threading, time

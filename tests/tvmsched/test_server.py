@@ -260,6 +260,7 @@ def test_the_server_outlives_a_session_and_a_stray_client():
         assert ts.array([5], device).numpy() == [5]
 
 
+@pytest.mark.thorough
 def test_through_a_tracker(monkeypatch):
     pytest.importorskip("tornado")
     from tvm.rpc.tracker import Tracker

@@ -86,8 +86,8 @@ def trim() -> None:
                 path.unlink()
     total = _held[here] = 0
     for _, size, path in sorted(entries, reverse=True):
-        total += size
-        if total <= limit:
+        total += size * (size <= limit)  # one that could never fit pushes no other out
+        if max(total, size) <= limit:
             _held[here] = total
         else:
             with contextlib.suppress(OSError):

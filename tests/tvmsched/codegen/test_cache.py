@@ -70,6 +70,7 @@ def test_the_cpu_and_the_build_are_in_the_key(cache_dir, builds, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "swapped"])
+@pytest.mark.sampled(4)
 def test_damaged_entries_are_rebuilt(damage, cache_dir, builds):
     _check()
     entries = {path: path.read_bytes() for path in cache_dir.iterdir()}

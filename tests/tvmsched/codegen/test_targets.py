@@ -33,6 +33,7 @@ def _transformer_block():
 
 @pytest.mark.parametrize("isa", hardware.INSTRUCTION_SETS.values(), ids=lambda isa: isa.name)
 @pytest.mark.parametrize("make", [small_cnn, _transformer_block])
+@pytest.mark.sampled(3)
 def test_models_cross_compile(isa, make):
     net, proto = make()
     source = driver.read(proto)

@@ -136,6 +136,7 @@ def test_rotary_embedding(interleaved):
     ],
     ids=["rotary", "window", "packed"],
 )
+@pytest.mark.sampled(3)
 def test_grouped_query_attention_decodes(options):
     net, widths = Net(), [128] if "smooth_softmax" in options else [64, 32, 32]
     new = [net.input(np.float32(0), f"x{i}", ["b", "s", n]) for i, n in enumerate(widths)]

@@ -67,6 +67,7 @@ def test_decimal_scales_of_symbolic_sizes(scale, compiles):
     ids=str,
 )
 @pytest.mark.parametrize("by", ["scales", "sizes"])
+@pytest.mark.sampled(5)
 def test_computed_scales_and_sizes_compile_once(by, options, compiles):
     net = Net()
     x, given = (

@@ -20,6 +20,7 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
     ],
 )
 @pytest.mark.parametrize("batch", [1, 6])
+@pytest.mark.sampled(3)
 def test_recurrent(kind, options, batch, compiles):
     net, ways, hidden = Net(), 1 + (options.get("direction") == "bidirectional"), 70
     x, rows = net.input((5, batch, 9), "x", ["steps", "n", 9]), GATES[kind] * hidden
@@ -109,6 +110,7 @@ def test_quantised_layers(dtype):
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.sampled(4)
 def test_grid_sample_far_outside(mode, padding):
     net = Net(opset=20)
     x, grid = net.input((2, 3, 5, 6)), net.input(net.random(2, 7, 4, 2) * 2)

@@ -72,6 +72,7 @@ def _everything(x, w, v):
     ]
 
 
+@pytest.mark.thorough
 def test_every_operator_against_tvms_own_compiler(tmp_path):
     shapes = (2, 4, 6, 6), (4, 4, 3, 3), (4,)
     module = _module(_everything, *shapes)

@@ -23,6 +23,7 @@ def _run(script, simulated, **more):
     python(preamble + script, **simulated | more)
 
 
+@pytest.mark.thorough
 def test_whole_and_split_models(simulated):
     script = """
         from tests.tvmsched.partition.test_pins import _copies_due, _random_graph

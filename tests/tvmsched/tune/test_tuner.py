@@ -63,6 +63,7 @@ def test_an_operator_tunes_on_its_first_call_and_a_log_seeds_the_next(tmp_path):
     assert tc.Options(found.serialize()).settings == found.settings
 
 
+@pytest.mark.thorough
 def test_a_model_on_two_devices_from_the_command_line(tmp_path):
     if not ts.device("opencl").exist:
         pytest.skip("there is no OpenCL device")
