@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Iterator
@@ -29,6 +30,12 @@ from tvmsched.runtime.devices.base import Device
 
 _CREATE_CUDA_MODULE = "ffi.Module.create.cuda"
 _generating = threading.RLock()
+# TVM prints these floats in a format that loses digits, and each function makes one from its bits.
+_ROUNDED = {
+    ("opencl", "float32"): (".6e", "as_float"),
+    ("opencl", "float64"): (".6e", "as_double"),
+    ("cuda", "float64"): (".15f", "__longlong_as_double"),
+}
 
 
 def device_of(target: Target) -> Device:
@@ -90,8 +97,8 @@ def adapt(function: Lowered, target: Target) -> Stmt:
     body = map_expressions(body, lambda root: intrinsics.functions(root, target.kind))
     if target.kind == "opencl":
         body = tirx.stmt_seq(*map(_divergent, tirx.stmt_list(body)))
-        body = map_expressions(body, lambda root: expr.rewrite(root, _exact_literal))
-    return body
+    exact = functools.partial(_exact_literal, target.kind)
+    return map_expressions(body, lambda root: expr.rewrite(root, exact))
 
 
 def dynamic_bytes(kernel: Stmt) -> int:
@@ -194,13 +201,13 @@ def _shared_first(kernel: Stmt) -> Stmt:
     return tirx.AttrStmt(kernel.node, kernel.attr_key, kernel.value, body)
 
 
-def _exact_literal(node: Expr) -> Expr | None:
-    """TVM prints OpenCL's floats to seven digits, so give the bits of those that need more."""
-    if type(node) is not tirx.FloatImm or expr.dtype_of(node) == "float16":
+def _exact_literal(kind: str, node: Expr) -> Expr | None:
+    """Give the bits of a float that needs more digits than TVM prints."""
+    if type(node) is not tirx.FloatImm or (kind, expr.dtype_of(node)) not in _ROUNDED:
         return None
     value = np.array(node.value, expr.dtype_of(node))
-    if not np.isfinite(value) or value == np.array(float(f"{node.value:.6e}"), value.dtype):
+    printed, name = _ROUNDED[kind, value.dtype.name]
+    if not np.isfinite(value) or value == np.array(float(format(node.value, printed)), value.dtype):
         return node
     bits = value.view(f"int{value.itemsize * 8}")
-    name = "as_float" if value.itemsize == 4 else "as_double"
     return tirx.call_pure_extern(value.dtype.name, name, tirx.const(bits.item(), bits.dtype.name))

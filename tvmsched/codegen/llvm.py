@@ -197,6 +197,19 @@ def cached_object(
     return code
 
 
+def assembled(text: str, isa: InstructionSet) -> bytes:
+    """Return the object code of a module in LLVM's own language."""
+    if entry := cache.get(key := cache.key(isa, text)):
+        return entry[1][0]
+    with archive.scratch_folder() as folder:
+        triple = target_for(isa).attrs.get("mtriple")
+        head = f'target triple = "{triple}"\n' if triple else ""
+        (path := Path(folder, "code.ll")).write_text(head + text)
+        code = _object_of(tvm_ffi.load_module(path))
+    cache.put(key, None, [code])
+    return code
+
+
 def _object_of(module: tvm.runtime.Module) -> bytes:
     """LLVM writes only to files, and aborts if it can't. One in memory doesn't need the disk."""
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -14,11 +14,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import ir, tirx
 
 from schedules import hardware
-from topi_ext import expr
-from tvmsched.codegen import cache, llvm
+from tvmsched.codegen import llvm
 from tvmsched.errors import DeviceError
 from tvmsched.runtime.devices import dlpack
 from tvmsched.runtime.formats.library import Code, Entry
@@ -58,15 +56,28 @@ _STAND_INS = {
 
 
 def _redirection() -> bytes:
-    """Return an object whose one function sets the pointers. TIR can't name them, so LLVM does."""
-    declared = "".join(f"@__{name} = linkonce global ptr null\n" for name in _STAND_INS)
-    stores = "".join(f"store volatile i64 %{name}, ptr @__{name}\n" for name in _STAND_INS)
-    head = ", ".join(f"i64 %{name}" for name in _STAND_INS)
-    text = ir.StringImm(f"{declared}define i32 @redirect({head}) {{\n{stores}ret i32 0\n}}")
-    parameters, isa = list(map(expr.index_var, _STAND_INS)), hardware.host_cpu().isa
-    body = tirx.Evaluate(tirx.call_extern("int32", "redirect", *parameters))
-    function = tirx.PrimFunc(parameters, tirx.AttrStmt(0, "pragma_import_llvm", text, body))
-    return llvm.cached_object(cache.key(isa, _REDIRECT), {_REDIRECT: function}, isa)
+    """Return an object whose function sets the pointers. TIR can't name them, so LLVM does.
+
+    A system library calls by name instead, so the object also has a function of each name.
+    """
+    text = stores = ""
+    for number, (name, stand_in) in enumerate(_STAND_INS.items()):
+        words = ", ".join(f"i64 %a{i}" for i in range(len(stand_in.argtypes)))
+        text += f"""
+            @__{name} = weak global ptr null
+            define i64 @{name}({words}) {{
+              %f = load ptr, ptr @__{name}
+              %result = call i64 %f({words})
+              ret i64 %result
+            }}
+        """
+        stores += f"""
+            %at{number} = getelementptr ptr, ptr %given, i64 {2 * number + 1}
+            %value{number} = load ptr, ptr %at{number}
+            store ptr %value{number}, ptr @__{name}
+        """
+    head = f"define i32 @__tvm_ffi_{_REDIRECT}(ptr %self, ptr %given, i32 %count, ptr %result)"
+    return llvm.assembled(f"{text}{head} {{{stores}ret i32 0 }}", hardware.host_cpu().isa)
 
 
 def tracer(code: Code, entry: Entry) -> Callable[[Sequence[Any]], tuple[Entry, dict[str, Any]]]:

@@ -133,6 +133,18 @@ def test_special_values_and_long_constants(ts_device):
     np.testing.assert_array_equal(result, [np.nan, np.nan, 1 / 3, 2])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_tiny_and_huge_constants(dtype, ts_device):
+    a, x = te.placeholder((4,), dtype, "A"), np.array([0, 1, -3, 1e-9], dtype)
+    b = te.compute((4,), lambda i: a[i] * te.const(1e25 / 7, dtype), "B")
+    c = te.compute((4,), lambda i: te.max(a[i], te.const(1e-20, dtype)), "C")
+    s = te.create_schedule([b.op, c.op])
+    for stage in (s[b], s[c]) if ts_device.kind != "cpu" else ():
+        spread(stage)
+    results = call(ts.build(s, [a, b, c], ts_device), ts_device, x, outputs=[x, x])
+    np.testing.assert_array_equal(results, [x * (1e25 / 7), np.maximum(x, 1e-20)])
+
+
 @pytest.mark.parametrize("is_argument", [True, False])
 def test_partitioning_leaves_no_test(is_argument):
     a, b, c, s = _chain()

@@ -55,6 +55,7 @@ VECTORS(ushort, unsigned short) VECTORS(char, signed char) VECTORS(uchar, unsign
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
 template <class T> UNCHECKED T shuffled(int site, unsigned members, T value, unsigned mask) {
   uint64_t bits = 0;
