@@ -12,7 +12,7 @@ import numpy as np
 
 import tvmsched as ts
 from tests.nets import Net, assert_close, python, reference
-from tvmsched.compiler import pipeline
+from tvmsched.codegen import llvm
 from tvmsched.runtime.host.locks import Lock
 
 
@@ -24,7 +24,7 @@ def dense(width, shape=None):
 
 def test_one_compile_does_not_hold_up_another(cache_dir, monkeypatch):
     (slow_net, slow), (net, quick) = dense(8), dense(16)
-    began, may_end, build = threading.Event(), threading.Event(), pipeline.build_plan
+    began, may_end, build = threading.Event(), threading.Event(), llvm.build
 
     def held_up(*given):
         if not began.is_set():
@@ -32,7 +32,7 @@ def test_one_compile_does_not_hold_up_another(cache_dir, monkeypatch):
             assert may_end.wait(200)
         return build(*given)
 
-    monkeypatch.setattr(pipeline, "build_plan", held_up)
+    monkeypatch.setattr(llvm, "build", held_up)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(ts.compile, slow)
         assert began.wait(200)

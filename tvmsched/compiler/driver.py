@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from schedules import hardware
 from tvmsched.codegen import cache
@@ -17,17 +18,18 @@ from tvmsched.model.specialiser import Compile
 from tvmsched.partition.costs import TYPICAL_CPU, Speed, Speeds
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.host.locks import Lock
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import Plan, Shape, is_cpu
 from tvmsched.runtime.plan.signature import CallSignature
+
+if TYPE_CHECKING:
+    from tvmsched.graph.graph import Graph
 
 Listener = Callable[[Plan], None]
 """This is told of each plan that had to be compiled."""
 
 # A model's plans are numbered in the cache, and each is tried in turn. Any more go by their call.
 _MOST_VARIANTS = 8
-# Two threads that import the compiler at once may each find the other's modules half made.
-_importing = Lock()
 
 
 def read(model: object) -> Source:
@@ -37,7 +39,8 @@ def read(model: object) -> Source:
     from tvmsched.frontends.relay import expr
 
     if isinstance(model, expr.Function):
-        from tvmsched.frontends.relay import export
+        with locks.TVM.held():
+            from tvmsched.frontends.relay import export
 
         return export.to_source(model)
     if hasattr(model, "_to_source"):  # a builder's computation
@@ -59,30 +62,14 @@ def declared() -> Declared:
     return declared
 
 
-def _built(
-    source: Source,
-    call: CallSignature,
-    is_general: bool,
-    cpu: hardware.Cpu,
-    placer: Placer,
-    prices: dict[str, Speed],
-) -> Plan:
-    """Compile a call's plan. Only now is TVM imported, which a cached model never waits for."""
-    with progress.shown(Path(source.name).name) as report:
-        with _importing.held():
-            from topi_ext.sizes.facts import assuming
-            from tvmsched.compiler import pipeline
+def _to_graph(source: Source, call: CallSignature, is_general: bool) -> Graph:
+    if source.language == "tc":
+        from tvmsched.frontends.tc.program import to_graph
 
-            if source.language == "tc":
-                from tvmsched.frontends.tc import program as notation
-            else:
-                from tvmsched.frontends.onnx import program
-        with assuming():
-            if source.language == "tc":
-                graph = notation.to_graph(source, call.shapes)
-            else:
-                graph = program.to_graph(source, call, is_general=is_general)
-            return pipeline.build_plan(graph, cpu, placer, prices, call.for_stream, report)
+        return to_graph(source, call.shapes)
+    from tvmsched.frontends.onnx import program
+
+    return program.to_graph(source, call, is_general=is_general)
 
 
 def _prices(placer: Placer, speeds: Speeds, shapes: Sequence[Shape] | None) -> dict[str, Speed]:
@@ -132,7 +119,14 @@ def compiler(
                 return plan
 
         try:
-            plan = _built(source, call, is_general, cpu, placer, prices)
+            with progress.shown(Path(source.name).name) as report, locks.TVM.held():
+                # Only now is TVM imported, which a cached model never waits for.
+                from topi_ext.sizes.facts import assuming
+                from tvmsched.compiler.pipeline import build_plan
+
+                with assuming():
+                    graph = _to_graph(source, call, is_general)
+                    plan = build_plan(graph, cpu, placer, prices, call.for_stream, report)
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
         plan = replace(plan, for_stream=call.for_stream)

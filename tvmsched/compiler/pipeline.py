@@ -12,11 +12,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,7 @@ from tvmsched.partition.automatic import Decision, Optimiser, Piece
 from tvmsched.partition.costs import Speed
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.host import cpu as host
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import HOST, Fault, FaultError, Origin, Plan, Result, Step, Work, is_cpu
 from tvmsched.runtime.plan.sizing import Sizing
 
@@ -57,6 +59,7 @@ def build_plan(
 ) -> Plan:
     """Return the plan. `speeds` has the devices that some node must choose between.
 
+    The caller holds `locks.TVM`.
     If there is no code for some of a GPU's kernels, it raises a FaultError that names them all.
     """
     analyse = _analyser(graph)
@@ -230,6 +233,7 @@ class _Draft:
             self._faults.append(Fault(step.device, "build", why, names, names))
 
     def _schedule(self, kernel: Instruction) -> Sequence[Function]:
+        locks.TVM.give_way()
         with self._blaming(kernel):
             return self._planner.add(kernel, self._steps[kernel])
         self._planner.skip(kernel)
@@ -263,6 +267,7 @@ class _Draft:
                 is_last = scheduled == len(self._steps)
                 while pending and (is_last or all(code.done() for code in pending[0][1])):
                     oldest, futures = pending.popleft()
+                    locks.TVM.give_way(functools.partial(wait, futures))
                     with self._blaming(oldest):
                         for future in futures:
                             future.result()

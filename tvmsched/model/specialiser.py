@@ -26,7 +26,7 @@ from tvmsched.runtime.execution.binding import Span, Turns
 from tvmsched.runtime.execution.executor import Executor, Resources, Specialisation
 from tvmsched.runtime.execution.holdings import Blame, OverBudgetError
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.host.locks import Lock
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import Fault, FaultError, Origin, Plan, Result, is_cpu, routing
 from tvmsched.runtime.plan.continuation import Continuation, Subgraph
 from tvmsched.runtime.plan.joined import joined
@@ -64,7 +64,7 @@ class Specialiser:
     ) -> None:
         self._source, self._compile_for, self._is_quiet = source, compile_for, is_quiet
         self.constraints, self._machine = constraints, constraints.machine
-        self.lock = Lock()
+        self.lock = locks.Lock()
         """This is held while the model compiles, or changes the plans that it uses."""
         self._saved = [plan for plan in saved if plan.placed_by == constraints.key]
         absent = [
@@ -367,7 +367,8 @@ class Specialiser:
             faults, names, devices = (list(dict.fromkeys(x)) for x in zip(*moves[key], strict=True))
             what = repr(names[0]) + (f" and {len(names) - 1} more nodes" if names[1:] else "")
             message = f"{faults[0].why}; falling back to {' and '.join(devices)} for {what}"
-            warnings.warn(message, FallbackWarning, stacklevel=depth_of_user())
+            with locks.TVM.held():  # a compile in another thread may have turned warnings off
+                warnings.warn(message, FallbackWarning, stacklevel=depth_of_user())
 
 
 def depth_of_user() -> int:

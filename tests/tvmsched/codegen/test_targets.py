@@ -17,6 +17,7 @@ from tvmsched.compiler import driver, pipeline
 from tvmsched.frontends.onnx import program
 from tvmsched.graph.graph import placeholder
 from tvmsched.partition.placer import Constraints, Placer
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan.signature import CallSignature
 
 ELF_MACHINE = {"x86_64": 62, "aarch64": 183}
@@ -37,11 +38,10 @@ def _transformer_block():
 def test_models_cross_compile(isa, make):
     net, proto = make()
     source = driver.read(proto)
-    graph = program.to_graph(source, CallSignature(tuple(x.shape for x in net.feed.values())))
     placer = Placer(Constraints(source.request, source.nodes))
-    plan = pipeline.build_plan(
-        graph, hardware.Cpu(isa), placer, {}, False, lambda done, total: None
-    )
+    with locks.TVM.held():
+        graph = program.to_graph(source, CallSignature(tuple(x.shape for x in net.feed.values())))
+        plan = pipeline.build_plan(graph, hardware.Cpu(isa), placer, {}, False, lambda *_: None)
     machines = {
         struct.unpack_from("<H", code, 18)[0] for code in (*plan.objects.values(), plan.runner)
     }

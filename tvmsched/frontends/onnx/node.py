@@ -18,15 +18,11 @@ from topi_ext.sizes import Extent
 from tvmsched.errors import NodeError, UnsupportedError
 from tvmsched.frontends.onnx import support
 from tvmsched.graph.graph import Graph, GraphBuilder, dtype_of, shape_of
-from tvmsched.runtime.host.locks import Lock
 from tvmsched.runtime.plan import Check
 from tvmsched.runtime.plan.dtypes import NARROW, carrier
 
 Types = Sequence[tuple[Sequence[Extent], str]]
 Elements = Sequence[np.ndarray | None]
-
-# TVM's converters keep state in their classes.
-_converting = Lock()
 Converter = Callable[["Node"], Any]
 """A converter returns a Relax expression, a NumPy array or a Prefix, or a list of them."""
 
@@ -220,10 +216,8 @@ class Node:
         """Convert this node with TVM's own converter."""
         attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in self.attributes.items()}
         attributes["tvm_custom"] = {"name": self.proto.name, "num_outputs": len(self.proto.output)}
-        inputs = onnx_frontend.onnx_input(self.every())
-        with _converting.held():
-            convert = _tvm_converters()[self.operator].get_converter(self.opset)
-            return convert(self.builder, inputs, attributes, [{}, {}])
+        convert = _tvm_converters()[self.operator].get_converter(self.opset)
+        return convert(self.builder, onnx_frontend.onnx_input(self.every()), attributes, [{}, {}])
 
     def check_range(
         self, position: int, values: relax.Expr, low: Extent, high: Extent, fault: str

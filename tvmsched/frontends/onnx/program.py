@@ -16,6 +16,7 @@ from tvmsched.frontends.onnx.importer import Importer, Item
 from tvmsched.frontends.onnx.node import constant
 from tvmsched.graph.graph import Graph, tensor_type
 from tvmsched.runtime.formats.saved import Source
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import signature
 from tvmsched.runtime.plan.continuation import Guess, Operand
 from tvmsched.runtime.plan.signature import CallSignature
@@ -49,7 +50,9 @@ def to_graph(source: Source, call: CallSignature, *, is_general: bool = False) -
             weights[importer.weight(tensor, readers.get(tensor.name, nobody))] = tensor.name
         else:
             importer.values[tensor.name] = constant(support.to_array(tensor))
-    importer.convert(items)
+    for item in items:
+        locks.TVM.give_way()
+        importer.convert([item])
 
     names, given, continuation = [x.name for x in graph.output], [x.name for x in operands], None
     if importer.waiting or importer.loops:

@@ -20,6 +20,7 @@ from tvmsched.frontends.onnx.node import constant
 from tvmsched.graph.graph import dtype_of, shape_of
 from tvmsched.runtime.devices.arrays import as_dtype
 from tvmsched.runtime.formats.saved import Request, Source
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import Origin
 from tvmsched.runtime.plan.signature import Dimension
 
@@ -122,8 +123,9 @@ class Writer:
         names = [self.fresh("") for _ in range(outputs or 1)]
         inputs, domain = [x.name if x else "" for x in operands], support.domain_of(operator)
         node = helper.make_node(operator, inputs, names, self.name, None, domain, **attributes)
-        self._importer.convert([importer.Item(node, _OPSET)])
-        values = list(map(self._importer.value, names))
+        with locks.TVM.held():
+            self._importer.convert([importer.Item(node, _OPSET)])
+            values = list(map(self._importer.value, names))
         self._nodes.append(node)
         made = [Tensor(n, dtype_of(x), shape_of(x)) for n, x in zip(names, values, strict=True)]
         if wide and made[0].dtype == wide and not operator.startswith("Arg"):

@@ -1,10 +1,12 @@
-"""This module provides a lock that survives `fork`."""
+"""This module provides locks that survive `fork`, and the one for TVM's Python."""
 
 from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
+from collections.abc import Callable
 
 
 class Lock:
@@ -18,8 +20,22 @@ class Lock:
         """Return what holds the lock for a `with` block."""
         return self._lock
 
+    def give_way(self, wait: Callable[[], object] = lambda: time.sleep(0)) -> None:
+        """Let other threads have the lock, which this one holds, until `wait` returns."""
+        lock = self._lock
+        try:
+            lock.release()
+            wait()
+        finally:
+            lock.acquire()
+
 
 _every = weakref.WeakSet[Lock]()
+TVM = Lock()
+"""TVM's Python keeps state in its classes, and can't be imported by two threads at once.
+
+A compile holds this, but releases it after each node and each kernel, and while it waits for code.
+"""
 
 
 def _free_in_child() -> None:
