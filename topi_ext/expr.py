@@ -7,11 +7,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, sym, te, tirx
 from tvm.tirx import Expr, Var
 
 from topi_ext import sizes
 from topi_ext.sizes import Extent
+
+# Otherwise Ctrl-C in a function that TVM calls back comes out as a RuntimeError.
+tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
 
 INDEX = "int64"
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)

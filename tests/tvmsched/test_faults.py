@@ -17,7 +17,7 @@ import pytest
 import tvmsched as ts
 from tests.nets import Net, assert_close, python, reference, small_cnn
 from tvmsched import builder, eager, relay, tc
-from tvmsched.codegen import cache
+from tvmsched.codegen import cache, llvm
 from tvmsched.runtime.formats import tuning
 
 _START = """if True:
@@ -202,6 +202,16 @@ def test_ctrl_c_at_many_moments_of_a_compile(folder):
     check(ts.compile("m.onnx"))
     """
     python(_START + script, folder)
+
+
+def test_ctrl_c_in_a_function_that_tvm_calls_back(cache_dir, monkeypatch):
+    def interrupted(buffer):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(llvm, "on_stack", interrupted)
+    net = Net()
+    with pytest.raises(KeyboardInterrupt):
+        net.run(net.MatMul(net.input((3, 9)), net.weight(9, 5)))
 
 
 def test_a_cache_at_its_limit(cache_dir, monkeypatch):
