@@ -12,11 +12,7 @@ nn, close = torch.nn, torch.testing.assert_close
 from tvmsched import pytorch  # noqa: E402
 from tvmsched.pytorch import compiled as internals  # noqa: E402
 
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_pytorch")
 
 
 def compiled(model, dynamic=None, **options):

@@ -11,11 +11,7 @@ from tvmsched import pytorch  # noqa: E402
 from tvmsched.pytorch import segments, threads  # noqa: E402
 from tvmsched.runtime.host import thread_pool  # noqa: E402
 
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_pytorch")
 
 
 def compiled(function, **options):

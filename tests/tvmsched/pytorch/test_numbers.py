@@ -11,11 +11,7 @@ F, inf, nan = torch.nn.functional, float("inf"), float("nan")
 
 from tvmsched import pytorch  # noqa: E402
 
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_pytorch")
 
 
 def check(function, *given, **tolerances):
