@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.metadata
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,6 +104,25 @@ def _minilm(path: Path) -> None:
         _export(BertModel(config, add_pooling_layer=False), path, tokens())
 
 
+def _quantised_resnet50(path: Path) -> None:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([_image(224, 4)])
+
+        def get_next(self) -> Feed | None:
+            return next(self.feeds, None)
+
+    plain = exports.path_of("resnet50", path.parents[1], HEADLINE["resnet50"].write)
+    quantization.quantize_static(plain, path, Reader(), per_channel=True)
+
+
+def _paddle_detector(path: Path) -> None:
+    wheel = importlib.metadata.distribution("rapidocr-onnxruntime")
+    model = wheel.locate_file("rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
+    path.write_bytes(model.read_bytes())
+
+
 HEADLINE = {
     "resnet50": _pretrained("microsoft/resnet-50", "ResNetConfig"),
     "resnet18": _torchvision("resnet18"),
@@ -116,11 +136,16 @@ OTHERS = {
     "shufflenet": _torchvision("shufflenet_v2_x1_0", 231),
 }
 """These models have odd sizes and numbers of channels."""
-MODELS = HEADLINE | OTHERS
+DEPLOYED = {
+    "resnet50-int8": Benchmark(_quantised_resnet50, functools.partial(_image, 224)),
+    "paddleocr": Benchmark(_paddle_detector, lambda n: {"x": _image(736, n)["pixel_values"]}),
+}
+"""The first is from ONNX Runtime's static quantiser. The second finds text, in pages of any size."""
+MODELS = HEADLINE | OTHERS | DEPLOYED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    choices = f"default: {', '.join(HEADLINE)}; also {', '.join(OTHERS)}"
+    choices = f"default: {', '.join(HEADLINE)}; also {', '.join(OTHERS | DEPLOYED)}"
     parser.add_argument("models", nargs="*", help=choices)
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep the models")
 

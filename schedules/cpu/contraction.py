@@ -228,7 +228,7 @@ class _Multiply:
             else:
                 sums.add(lambda i, j: tirx.Mul(a(i), b(j)))
 
-        for where, k in self._steps(k_block, tile, panel):
+        for where, k in self._steps(sums, k_block, tile, panel):
             step(where, k)
         if self.staging is None:
             for i, j, total in sums.cells(columns):
@@ -241,7 +241,7 @@ class _Multiply:
             loops.store(self.staging, self._staged(tile, i, left + j), total)
 
     def _steps(
-        self, k_block: Expr, tile: Expr, panel: Expr
+        self, sums: registers.Sums, k_block: Expr, tile: Expr, panel: Expr
     ) -> Iterator[tuple[dict[Var, Index], Expr]]:
         """Open the loops over a block of k, yielding A's position and the row of B."""
         loops, runs = self.loops, self.contraction.k
@@ -254,7 +254,7 @@ class _Multiply:
         is_regrouped = not expr.is_float(self.contraction.b) and not (
             self.dot and self.dot.steps == 4
         )
-        unroll = 1 if is_regrouped else registers.unrolling(*innermost)
+        unroll = 1 if is_regrouped else registers.unrolling(sums, *innermost)
 
         def position(*steps: Expr) -> tuple[dict[Var, Index], Expr]:
             steps = (steps[0] + start, *steps[1:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tvm import tirx
-from tvm.tirx import Expr, ForKind, Var
+from tvm.tirx import Expr, Var
 
 from schedules.loops import Loops
 from topi_ext import expr
@@ -13,6 +13,9 @@ from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, same, typical
 
 CACHE_LINE = 64
+# This many multiply-adds hide a loop's own instructions. More only take longer to compile.
+import os
+_IN_A_TURN = int(os.environ.get('TURN',48))
 
 
 class Sums:
@@ -28,18 +31,29 @@ class Sums:
     def cells(self, columns: int | None = None) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Open loops over the tile, and yield the row, the column and their sum."""
         with self.loops.unrolled("row", self.rows) as i:
-            for j in self.loops.vectors(columns or self.width, self.lanes, ForKind.UNROLLED):
+            for j in self._columns(columns or self.width):
                 yield i, j, expr.load(self.buffer, i * self.width + j)
+
+    def _columns(self, count: int) -> Iterator[Expr]:
+        """Cover a row with vectors of 2**n registers, which LLVM optimises as one, then splits."""
+        start = 0
+        while start < count:
+            registers = (count - start) // self.lanes
+            lanes = self.lanes << registers.bit_length() - 1 if registers else count - start
+            with self.loops.vector(lanes) as lane:
+                yield lane + start
+            start += lanes
 
     def add(self, term: Callable[[Expr, Expr], Expr]) -> None:
         for i, j, total in self.cells():
             self.loops.store(self.buffer, total.indices[0], tirx.Add(term(i, j), total))
 
 
-def unrolling(*extents: Extent) -> int:
-    """Return how many steps of a reduction to write out. Unless that is 4, none are left over."""
-    even = next(u for u in (4, 3, 2, 1) if all(same(n % u, 0) for n in extents))
-    return 4 if even == 1 and min(map(typical, extents)) > 16 else even
+def unrolling(sums: Sums, *extents: Extent) -> int:
+    """Return how many steps of a reduction to write out."""
+    most = max(1, min(4, _IN_A_TURN // (sums.rows * sums.width // sums.lanes)))
+    even = next(u for u in range(most, 0, -1) if all(same(n % u, 0) for n in extents))
+    return most if even == 1 and most > 2 and min(map(typical, extents)) > 16 else even
 
 
 def prefetch(loops: Loops, buffer: Var, start: Index, count: int) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from schedules import hardware
 from tvmsched.codegen import cache
-from tvmsched.compiler import progress
+from tvmsched.compiler import progress, startup
 from tvmsched.errors import ModelError, NodeError, UnsupportedError
 from tvmsched.frontends import custom
 from tvmsched.model import Declared
@@ -119,8 +119,12 @@ def compiler(
                 return plan
 
         try:
-            with progress.shown(Path(source.name).name) as report, locks.TVM.held():
-                # Only now is TVM imported, which a cached model never waits for.
+            with (
+                progress.shown(Path(source.name).name) as report,
+                locks.TVM.held(),
+                startup.seldom_collecting(),
+            ):
+                startup.import_tvm()  # a cached model never waits for this
                 from topi_ext.sizes.facts import assuming
                 from tvmsched.compiler.pipeline import build_plan
 

@@ -238,8 +238,8 @@ class _Writer:
         rows: int,
         columns: int,
     ) -> None:
-        (panel, point, strip), unroll = which, math.gcd(self.depth, 4)
         sums = registers.Sums(loops, rows, columns, self.lanes, _FLOAT)
+        (panel, point, strip), unroll = which, math.gcd(self.depth, registers.unrolling(sums, 4))
         with ExitStack() as stack:
             step = stack.enter_context(loops.loop("k", self.depth // unroll))
             advance = ceil_div(unroll * self.width, max(self.most - 1, 1))
