@@ -14,8 +14,7 @@ from topi_ext.sizes import Extent, same, typical
 
 CACHE_LINE = 64
 # This many multiply-adds hide a loop's own instructions. More only take longer to compile.
-import os
-_IN_A_TURN = int(os.environ.get('TURN',48))
+_IN_A_TURN = 48
 
 
 class Sums:

@@ -16,7 +16,7 @@ from tvm.tirx import Expr, Stmt, Var
 
 from schedules.cpu.intrinsics import hidden
 from schedules.hardware import InstructionSet, host_machine
-from schedules.loops import SIZES, Loops, Phase, on_stack, with_sizes
+from schedules.loops import SIZES, Loops, Phase, on_stack, with_kind, with_sizes
 from topi_ext import expr
 from topi_ext.sizes import Extent
 from tvmsched.codegen import cache
@@ -35,6 +35,8 @@ _PASSES = (
 )
 # TVM's convention gives each argument as a type and a value, of which this field is the second.
 _VALUE = 15
+# The cache's entry for a symbol with this after it names the object that has the function.
+_WITHIN = "-in"
 ALREADY_LOWERED = 1
 """With this calling convention, TVM leaves a function's parameters alone."""
 PARAMETERS = ("bases", "arguments", "scratch", "begin", "end", "last")
@@ -108,8 +110,37 @@ class Function:
         return Function(symbol, code, buffers, len(phase.writes), phase.tasks, scratch, runs_once)
 
     def compile(self, isa: InstructionSet) -> bytes:
-        functions = {f"__tvm_ffi_{self.symbol}": _unchecked(self.code)}
-        return cached_object(self.symbol, functions, isa, 1 if self.runs_once else 3)
+        """Return optimised code that defines this function alone."""
+        return optimised([self], isa)
+
+    def cached(self, modules: dict[str, bytes | None]) -> bytes | None:
+        """Return optimised code from the cache. `modules` keeps those that have been read."""
+        if not (entry := cache.get(self.symbol + _WITHIN) or cache.get(self.symbol)) or entry[1]:
+            return entry and entry[1][0]
+        if entry[0] not in modules:
+            module = cache.get(entry[0])
+            modules[entry[0]] = module and module[1][0]
+        return modules[entry[0]]
+
+
+def optimised(functions: Sequence[Function], isa: InstructionSet) -> bytes:
+    """Return one object with these functions, and note in the cache that it has each."""
+    symbols = [function.symbol for function in functions]
+    key = cache.key(symbols) if symbols[1:] else symbols[0]
+    level = 1 if all(function.runs_once for function in functions) else 2
+    code = cached_object(key, _exported(functions), isa, level)
+    for symbol in symbols if symbols[1:] else ():
+        cache.put(symbol + _WITHIN, key, [])
+    return code
+
+
+def unoptimised(functions: Sequence[Function], isa: InstructionSet) -> bytes:
+    """Return one object with these functions, which compute what the optimised ones do."""
+    return _object_of(build(_exported(functions), isa, 0))
+
+
+def _exported(functions: Sequence[Function]) -> dict[str, tirx.PrimFunc]:
+    return {f"__tvm_ffi_{function.symbol}": _unchecked(function.code) for function in functions}
 
 
 def _unchecked(code: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -148,7 +179,7 @@ def build(
         {name: f.with_attr(attributes | {"global_symbol": name}) for name, f in functions.items()}
     )
     for step in _PASSES:
-        module = step()(module)
+        module = (_keep_loops if step is tirx.transform.UnrollLoop and not level else step())(module)
     module = tvm.IRModule(
         {
             k: f.with_body(_hide_bindings(_hide_divisions(f.body)))
@@ -156,6 +187,14 @@ def build(
         }
     )
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def _keep_loops(module: tvm.IRModule) -> tvm.IRModule:
+    """Make plain loops of those that were to be unrolled, which gains nothing unoptimised."""
+    rule = (tirx.For, lambda loop: with_kind(loop, tirx.ForKind.SERIAL))
+    return tvm.IRModule(
+        {k: f.with_body(tvm_ffi.structural_map(f.body, rule)) for k, f in module.functions.items()}
+    )
 
 
 def _hide_divisions(body: Stmt) -> Stmt:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -120,7 +121,7 @@ def compiler(
 
         try:
             with (
-                progress.shown(Path(source.name).name) as report,
+                progress.shown(name := Path(source.name).name) as report,
                 locks.TVM.held(),
                 startup.seldom_collecting(),
             ):
@@ -130,13 +131,17 @@ def compiler(
 
                 with assuming():
                     graph = _to_graph(source, call, is_general)
-                    plan = build_plan(graph, cpu, placer, prices, call.for_stream, report)
+                    plan = build_plan(name, graph, cpu, placer, prices, call.for_stream, report)
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
         plan = replace(plan, for_stream=call.for_stream)
-        if is_cached:
-            cache.put(key, *plan.encode())
-        cache.trim()
+
+        def keep() -> None:
+            if is_cached:
+                cache.put(key, *plan.encode())
+            cache.trim()
+
+        (plan.optimiser.start if plan.optimiser else operator.call)(keep)
         on_compiled(plan)
         return plan
 

@@ -6,7 +6,7 @@
 4. `fuse` groups the operators into kernels.
 5. `linearise` lays loops and branches out in line.
 6. `Planner` schedules each kernel, and adds the buffers and the copies.
-7. `codegen` compiles each function.
+7. `codegen` compiles the functions, in the groups and tiers that `Objects` chooses.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,8 @@ import numpy as np
 from schedules.hardware import Cpu, Gpu
 from topi_ext import sizes
 from tvmsched.codegen import llvm, runner
+from tvmsched.compiler import background
+from tvmsched.compiler.objects import Objects
 from tvmsched.compiler.planner import Cache, Function, Planner
 from tvmsched.compiler.progress import Progress
 from tvmsched.errors import DeviceError, UnsupportedError, reason
@@ -44,12 +46,14 @@ from tvmsched.runtime.plan.sizing import Sizing
 
 _Analyse = Callable[[Callable[[Origin], object]], Dataflow]
 
-_MOST_COMPILE_THREADS = 8
+# Other operations take about this many times longer than a contraction's.
+_SLOWER = 4
 # State that grows is placed as if it were this many times larger, which it soon is.
 _GROWTH = 64
 
 
 def build_plan(
+    name: str,
     graph: Graph,
     cpu: Cpu,
     placer: Placer,
@@ -62,11 +66,24 @@ def build_plan(
     The caller holds `locks.TVM`.
     If there is no code for some of a GPU's kernels, it raises a FaultError that names them all.
     """
+    # LLVM and nvcc run without the GIL, beside the analysis and the scheduling of later kernels.
+    workers = ThreadPoolExecutor(min(host.usable_cores(), background.MOST_THREADS))
+    try:
+        code = workers.submit(runner.compile_runner, cpu.isa)
+        plan = _placed(graph, cpu, placer, speeds, for_stream).compiled(name, workers, progress)
+        return replace(plan, runner=code.result())
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _placed(
+    graph: Graph, cpu: Cpu, placer: Placer, speeds: Mapping[str, Speed], for_stream: bool
+) -> _Draft:
     analyse = _analyser(graph)
     flow, placer = _supported(analyse, placer)
     budgets, cache = placer.constraints.request.budgets, Cache()
     if not (speeds or budgets):
-        return _Draft(graph, flow, Decision(placer, []), cpu, cache).compiled(progress)
+        return _Draft(graph, flow, Decision(placer, []), cpu, cache)
     optimiser = Optimiser(_pieces(graph, flow, placer), placer, speeds)
     doubled = False
     while True:
@@ -74,7 +91,7 @@ def build_plan(
         flow = analyse(decision.placer.device_of)
         needs = _Draft(graph, flow, decision, cpu, cache).footprints(doubled) if budgets else {}
         if not (over := [device for device, size in needs.items() if size > budgets[device]]):
-            return _Draft(graph, flow, decision, cpu, cache).compiled(progress)
+            return _Draft(graph, flow, decision, cpu, cache)
         # State that has outgrown a budget gets room to double, or each step would be placed anew.
         was_doubled, doubled = doubled, bool(graph.state) and all(map(optimiser.movable, over))
         for device in over if doubled or not was_doubled else ():
@@ -250,31 +267,36 @@ class _Draft:
             needs[x.device] += math.prod(map(example, x.shape)) * np.dtype(x.dtype).itemsize
         return needs
 
-    def compiled(self, progress: Progress) -> Plan:
+    def compiled(self, name: str, workers: Executor, progress: Progress) -> Plan:
         codes: dict[str, Future[Any]] = {}
         pending: deque[tuple[Instruction, list[Future[Any]]]] = deque()
-        # LLVM and nvcc run without the GIL, beside the scheduling of later kernels.
-        workers = ThreadPoolExecutor(min(host.usable_cores(), _MOST_COMPILE_THREADS))
-        try:
-            for scheduled, (kernel, step) in enumerate(self._steps.items(), 1):
-                functions, device = self._schedule(kernel), self._machine.devices[step.device]
-                for f in (function for function in functions if function.symbol not in codes):
-                    if isinstance(f, llvm.Function):
-                        codes[f.symbol] = workers.submit(f.compile, self._cpu.isa)
-                    else:
-                        codes[f.symbol] = workers.submit(f.compile, device)
-                pending.append((kernel, [codes[function.symbol] for function in functions]))
-                is_last = scheduled == len(self._steps)
-                while pending and (is_last or all(code.done() for code in pending[0][1])):
-                    oldest, futures = pending.popleft()
-                    locks.TVM.give_way(functools.partial(wait, futures))
-                    with self._blaming(oldest):
-                        for future in futures:
-                            future.result()
-                    progress(scheduled - len(pending), len(self._steps))
-        finally:
-            workers.shutdown(cancel_futures=True)
-        return self._plan(codes)
+        objects, optimiser = Objects(name, self._cpu.isa, workers, *self._effort()), None
+        for scheduled, (kernel, step) in enumerate(self._steps.items(), 1):
+            functions, device = self._schedule(kernel), self._machine.devices[step.device]
+            for f in (function for function in functions if function.symbol not in codes):
+                is_ours = isinstance(f, llvm.Function)
+                codes[f.symbol] = objects.add(f) if is_ours else workers.submit(f.compile, device)
+            pending.append((kernel, [codes[function.symbol] for function in functions]))
+            if is_last := scheduled == len(self._steps):
+                optimiser = objects.close()
+            while pending and (is_last or all(code.done() for code in pending[0][1])):
+                oldest, futures = pending.popleft()
+                locks.TVM.give_way(functools.partial(wait, futures))
+                with self._blaming(oldest):
+                    for future in futures:
+                        future.result()
+                progress(scheduled - len(pending), len(self._steps))
+        return replace(self._plan(codes), optimiser=optimiser)
+
+    def _effort(self) -> tuple[int, int]:
+        """Return about how many different kernels this machine runs, and their operations."""
+        own = [k for k, x in self._steps.items() if isinstance(k, Kernel) and is_cpu(x.device)]
+        kinds = {
+            (len(k.operators), *(sizes.examples(x.shape) for x in (*k.operands, *k.results)))
+            for k in own
+        }
+        work = (Work(*sizes.examples(self._steps[k].work)) for k in own)
+        return len(kinds), sum(x.contractions + _SLOWER * x.others for x in work)
 
     def _results(self) -> list[Result]:
         graph, flow, planner, results = self._graph, self._flow, self._planner, []
@@ -322,6 +344,6 @@ class _Draft:
             objects={symbol: code for symbol, code in made.items() if isinstance(code, bytes)},
             kernels={symbol: code for symbol, code in made.items() if not isinstance(code, bytes)},
             literals=planner.literals,
-            runner=runner.compile_runner(self._cpu.isa),
+            runner=b"",
         ).at(self._formulas)
         return replace(plan, sizing=self._formulas.sizing(self._graph.pattern))

@@ -261,6 +261,13 @@ class Model:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)
         return f"<tvmsched.Model ({inputs}) -> {', '.join(self.output_names)}>"
 
+    def wait(self) -> None:
+        """Wait until the code compiled so far is optimised, so that the next call is at full speed.
+
+        A model with many kernels gives its first two answers from unoptimised code.
+        """
+        self._specialiser.wait()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file with the model, its weights and its code, for dynamic shapes too."""
         destination = as_path(path)

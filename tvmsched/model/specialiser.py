@@ -208,6 +208,7 @@ class Specialiser:
         runs: list[list[Span]] = []
         timed = None
         while len(runs) < count:
+            self.wait()
             path, numbers, spans = (
                 run(own := dict[CallSignature, list[Span]]()),
                 dict[object, int](),
@@ -290,6 +291,11 @@ class Specialiser:
             workspaces.clear()
             gc.collect()
             time.sleep(0.01)
+
+    def wait(self) -> None:
+        for ready in list(self.ready.values()):
+            if ready.executor.plan.optimiser:
+                ready.executor.plan.optimiser.wait()
 
     def plans(self) -> list[Plan]:
         """Return the plans to save: those in use, and what they would be with no device absent."""

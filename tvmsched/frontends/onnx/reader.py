@@ -10,7 +10,7 @@ import copy
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError
 
 from tvmsched.errors import ModelError, UnsupportedError, reason
-from tvmsched.frontends.onnx import allowed, containers, functions, support
+from tvmsched.frontends.onnx import allowed, containers, functions, support, wire
 from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.archive import Blob, File, Spool
 from tvmsched.runtime.formats.saved import Source
@@ -58,9 +58,9 @@ def is_small(dtype: str, shape: Sequence[int]) -> bool:
 def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
-        name, folder, proto = str(path), path.parent, _parse(path)
+        name, folder, (proto, left) = str(path), path.parent, _parse(path)
     elif isinstance(model, onnx.ModelProto):
-        name, folder, proto = f"model {model.graph.name!r}", None, model
+        name, folder, proto, left = f"model {model.graph.name!r}", None, model, {}
     else:
         hint = ": give it to torch.export.export first" * hasattr(model, "named_modules")
         raise ModelError(
@@ -68,12 +68,12 @@ def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
         )
     try:
         _check_nesting([*proto.graph.node, *(x for each in proto.functions for x in each.node)])
-        return _Reader(_upgraded(proto), folder, Spool(spool_folders)).source(name)
+        return _Reader(_upgraded(proto, left), left, folder, Spool(spool_folders)).source(name)
     except ModelError as error:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Blob]]:
     file = File.open(path)
     if archive.has_magic(file):
         raise ModelError(f"{path} is a saved tvmsched model, not ONNX: open it with ts.load")
@@ -82,10 +82,10 @@ def _parse(path: Path) -> onnx.ModelProto:
             f"{path} is not an ONNX model: it is {'over 2 GB' if file.size else 'empty'}"
         )
     try:
-        data = file.stream.read()
+        data = file.stream.read(512)
         for what in (x for (at, mark), x in _OTHER_FILES.items() if _has(data, at, mark)):
             raise ModelError(f"{path} is {what}")
-        return onnx.ModelProto.FromString(data)
+        return wire.parse(file)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {reason(error)}") from None
     except DecodeError as error:
@@ -113,11 +113,14 @@ def _check_nesting(nodes: Sequence[onnx.NodeProto]) -> None:
         raise UnsupportedError(_TOO_DEEP)
 
 
-def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
+def _upgraded(proto: onnx.ModelProto, left: dict[int, Blob]) -> onnx.ModelProto:
     """Bring an old model up to date. What ONNX's converter can't is left, to be refused by name."""
     opset = functions.opset_of(proto, allowed.OLDEST_OPSET)
     if not any(support.is_obsolete(x.op_type, opset) for x in support.all_nodes(proto.graph)):
         return proto
+    while left:
+        position, data = left.popitem()
+        proto.graph.initializer[position].raw_data = data.read()
     try:
         onnx.checker.check_model(proto)  # the converter trusts what it is given
         return onnx.version_converter.convert_version(proto, allowed.OLDEST_OPSET)
@@ -126,7 +129,11 @@ def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class _Reader:
-    def __init__(self, proto: onnx.ModelProto, folder: Path | None, spool: Spool) -> None:
+    def __init__(
+        self, proto: onnx.ModelProto, left: Mapping[int, Blob], folder: Path | None, spool: Spool
+    ) -> None:
+        """The data of the initializers at the positions in `left` is still in the file."""
+        self._left = {x.name: left.get(i) for i, x in enumerate(proto.graph.initializer)}
         self._proto, self._folder, self._spool = proto, folder, spool
         self._program = onnx.ModelProto(ir_version=proto.ir_version)
         self._weights: dict[str, Blob] = {}
@@ -209,13 +216,13 @@ class _Reader:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self._external(name, tensor, size)
         elif tensor.HasField("raw_data"):
-            data = tensor.raw_data
+            data = self._left.get(name) or tensor.raw_data
         else:
             try:
                 data = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
             except ValueError:
                 data = b"?" * (size == 0)
-        if min(tensor.dims, default=0) < 0 or (isinstance(data, bytes) and len(data) != size):
+        if min(tensor.dims, default=0) < 0 or size != (len(data) if isinstance(data, bytes) else data.size):
             raise ModelError(f"the data of {name!r} doesn't fit its shape {tuple(tensor.dims)}")
         kept = self._program.graph.initializer.add(
             name=name, data_type=tensor.data_type, dims=tensor.dims

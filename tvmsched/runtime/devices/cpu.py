@@ -6,7 +6,7 @@ import array
 import ctypes
 import itertools
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,15 @@ from tvmsched.runtime.devices.base import (
     Stream,
     extents,
 )
-from tvmsched.runtime.host import memory, native, thread_pool
+from tvmsched.runtime.host import locks, memory, native, thread_pool
 from tvmsched.runtime.host.memory import address
-from tvmsched.runtime.plan import Kernel
+from tvmsched.runtime.plan import Kernel, Optimiser
 from tvmsched.runtime.plan.layout import ALIGNMENT
 
 ADOPT, STEP = "tvmsched.adopt", "tvmsched.step"
 """An operator with parallel loops has these functions, which `codegen.parallel` describes."""
+UNOPTIMISED_RUNS = 2
+"""A later run waits for optimised code. Running on would starve the optimiser, and mislead timings."""
 
 
 class Cpu(Device):
@@ -49,16 +51,40 @@ def view(place: Place) -> np.ndarray:
     return memory.as_bytes(place.memory)[place.offset : place.offset + place.size]
 
 
-class _Program:
-    def __init__(self, kernels: Sequence[Kernel], runner: bytes) -> None:
-        objects = list(dict.fromkeys(x for kernel in kernels for x in kernel.binaries))
+class Program:
+    """A program is linked kernels. Given an optimiser, it takes that one's code when asked to."""
+
+    def __init__(
+        self, kernels: Sequence[Kernel], runner: bytes, optimiser: Optimiser | None = None
+    ) -> None:
         self.runner, self.is_operator = runner, kernels[0].arguments is not None
         self.step: native.Object | None = None
-        library = native.operators(tuple(objects)) if self.is_operator else native.Library(objects)
+        self.optimiser, self._lock = optimiser, locks.Lock()
+        if not self.is_operator:
+            self.functions = _linked({kernel.name: kernel.binaries[0] for kernel in kernels})
+            return
+        objects = tuple(dict.fromkeys(x for kernel in kernels for x in kernel.binaries))
+        library = native.operators(objects)
         self.functions = {kernel.name: library.function(kernel.name) for kernel in kernels}
-        if self.is_operator and any(STEP.encode() in each for each in objects):
+        if any(STEP.encode() in each for each in objects):
             library.function(ADOPT)()
             self.step = library.function(STEP)
+
+    def optimise(self, *, waits: bool) -> bool:
+        """Link the optimised code if it is ready, or if `waits`, and return whether it is in."""
+        if (optimiser := self.optimiser) and (waits or optimiser.is_done):
+            objects = optimiser.objects()
+            with self._lock.held():
+                if self.optimiser:
+                    self._replaced = self.functions  # a call may still be running them
+                    self.functions, self.optimiser = self.functions | _linked(objects), None
+        return self.optimiser is None
+
+
+def _linked(objects: Mapping[str, bytes]) -> dict[str, native.Object]:
+    """Link each object apart, since two from the cache may define some of the same kernels."""
+    libraries = {code: native.Library([code]) for code in set(objects.values())}
+    return {symbol: libraries[code].function(symbol) for symbol, code in objects.items()}
 
 
 class Table:
@@ -74,7 +100,9 @@ class Table:
             return (x.memory + 2, x.offset) if is_given else (0, address(x.memory) + x.offset)
 
         self._held, self._threads = (calls, scratch), threads
-        self._runner = next(call.program.runner for call in calls if call.program)
+        self._program: Program = next(call.program for call in calls if call.program)
+        self._runner, self._runs = self._program.runner, 0
+        self._is_optimised = self._program.optimise(waits=False)
         self._scratch = scratch.size and place(scratch)[1], scratch.size // threads
         self._arguments = np.array([place(x) for call in calls for x in call.arguments], np.int64)
         sizes = (16 * len(call.arguments) for call in calls)
@@ -94,7 +122,17 @@ class Table:
         self._rows = np.array(rows, np.int64)
         self._span = address(self._rows), len(rows)
 
+    def _optimise(self, *, waits: bool) -> None:
+        if self._program.optimise(waits=waits):
+            for row, call in zip(self._rows, self._held[0], strict=True):
+                if call.program:
+                    row[0] = call.program.functions[call.name].handle
+            self._is_optimised = True
+
     def __call__(self, arrays: Sequence[Memory], table: np.ndarray) -> None:
+        if not self._is_optimised:
+            self._runs += 1
+            self._optimise(waits=self._runs > UNOPTIMISED_RUNS)
         on_host = (address(x) if isinstance(x, np.ndarray) else 0 for x in arrays)
         words = array.array("q", (0, address(table), *on_host))
         arguments = *self._span, words.buffer_info()[0], *self._scratch
@@ -102,6 +140,7 @@ class Table:
 
     def alone(self, count: int) -> Callable[[Sequence[int]], None]:
         """Return a function that runs the table with no helpers, given the bases after zero."""
+        self._optimise(waits=True)
         return thread_pool.alone(self._runner, *self._span, count, self._scratch[0])
 
 
@@ -154,8 +193,8 @@ class _Stream(Stream):
     def copy(self, target: Place, source: Place) -> None:
         view(target)[:] = view(source)
 
-    def load(self, kernels: Sequence[Kernel], runner: bytes) -> _Program:
-        return _Program(kernels, runner)
+    def load(self, kernels: Sequence[Kernel], runner: bytes) -> Program:
+        return Program(kernels, runner)
 
     def record(self, calls: Sequence[Call], threads: int, scratch: Place) -> Recording:
         if not any(call.program for call in calls):

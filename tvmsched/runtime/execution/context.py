@@ -30,9 +30,10 @@ from tvmsched.runtime.plan.sizes import Size
 
 def host_program(plan: Plan, holdings: Holdings) -> Held:
     """Link the plan's kernels for this machine, which both pack weights and run on its CPUs."""
-    if (found := holdings.pool.get(key := tuple(plan.objects))) is None:
+    if (found := holdings.pool.get(key := frozenset(plan.objects))) is None:
         kernels = [Kernel(symbol, binaries=[code]) for symbol, code in plan.objects.items()]
-        found = holdings.pool[key] = Held(kernels and cpu.STREAM.load(kernels, plan.runner))
+        program = kernels and cpu.Program(kernels, plan.runner, plan.optimiser)
+        found = holdings.pool[key] = Held(program)
     return found
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from schedules import hardware
 from tvmsched.errors import BadIndexError, DeviceError, InputError
@@ -186,6 +186,22 @@ class Check:
         return f"{self.fault.format(value=value, size=self.high + 1)}, at {self.where}"
 
 
+class Optimiser(Protocol):
+    """An optimiser is making faster code for some kernels, which computes the same."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def objects(self) -> Mapping[str, bytes]:
+        """Wait for the code, and return it by symbol."""
+
+    def start(self, then: Callable[[], object]) -> None:
+        """Begin, and call `then` when the code is made."""
+
+    def wait(self) -> None:
+        """Wait for the code, and for what was to follow it."""
+
+
 @dataclass(frozen=True)
 class Plan:
     buffers: Sequence[Buffer]
@@ -194,7 +210,9 @@ class Plan:
     runner: bytes
     """This is the machine code that walks the launches of a CPU."""
     objects: Mapping[str, bytes] = field(default_factory=dict)
-    """This is the machine code of this machine's kernels, by symbol."""
+    """This is the machine code of this machine's kernels, by symbol. Several may share one."""
+    optimiser: Optimiser | None = field(default=None, compare=False)
+    """If there is one, its objects are to replace some of those."""
     kernels: Mapping[str, Kernel] = field(default_factory=dict)
     inputs: Sequence[str] = ()
     input_shapes: Sequence[tuple[Size, ...]] = ()
@@ -235,14 +253,18 @@ class Plan:
         )
 
     def encode(self) -> tuple[dict[str, Any], list[bytes]]:
-        content = asdict(replace(self, objects={}, literals=(), runner=b""))
-        del content["literals"], content["runner"]
-        content["objects"] = list(self.objects)
+        content = asdict(replace(self, objects={}, optimiser=None, literals=(), runner=b""))
+        del content["literals"], content["runner"], content["optimiser"]
+        symbols: dict[bytes, list[str]] = {}
+        better = self.optimiser.objects() if self.optimiser else {}
+        for symbol, code in {**self.objects, **better}.items():
+            symbols.setdefault(code, []).append(symbol)
+        content["objects"] = list(symbols.values())
         content["targets"] = {name: hardware.encode(x) for name, x in self.targets.items()}
         binaries = [x for kernel in self.kernels.values() for x in kernel.binaries]
         for kernel in content["kernels"].values():
             kernel["binaries"] = len(kernel["binaries"])
-        return content, [self.runner, *self.objects.values(), *binaries, *self.literals]
+        return content, [self.runner, *symbols, *binaries, *self.literals]
 
     @staticmethod
     def decode(content: dict[str, Any], blobs: Sequence[bytes]) -> Plan:
@@ -268,7 +290,7 @@ class Plan:
             "setup": launches(content["setup"]),
             "steps": list(map(step, content["steps"])),
             "runner": next(rest),
-            "objects": {symbol: next(rest) for symbol in content["objects"]},
+            "objects": {x: code for each, code in zip(content["objects"], rest, strict=False) for x in each},
             "kernels": {
                 symbol: Kernel(**x | {"binaries": [next(rest) for _ in range(x["binaries"])]})
                 for symbol, x in content["kernels"].items()
