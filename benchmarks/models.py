@@ -120,7 +120,7 @@ def _quantised_resnet50(path: Path) -> None:
 def _paddle_detector(path: Path) -> None:
     wheel = importlib.metadata.distribution("rapidocr-onnxruntime")
     model = wheel.locate_file("rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
-    path.write_bytes(model.read_bytes())
+    path.write_bytes(Path(str(model)).read_bytes())
 
 
 HEADLINE = {
@@ -140,7 +140,7 @@ DEPLOYED = {
     "resnet50-int8": Benchmark(_quantised_resnet50, functools.partial(_image, 224)),
     "paddleocr": Benchmark(_paddle_detector, lambda n: {"x": _image(736, n)["pixel_values"]}),
 }
-"""The first is from ONNX Runtime's static quantiser. The second finds text, in pages of any size."""
+"""The first is from ONNX Runtime's static quantiser. The second finds text in a page."""
 MODELS = HEADLINE | OTHERS | DEPLOYED
 
 

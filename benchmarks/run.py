@@ -23,6 +23,7 @@ import tvmsched as ts
 from benchmarks import peers
 from benchmarks.models import MODELS, Feed, add_arguments, chosen
 from tvmsched import cli
+from tvmsched.runtime.devices.cpu import UNOPTIMISED_RUNS
 from tvmsched.runtime.host import cpu
 
 TOLERANCE = 1e-4
@@ -34,6 +35,8 @@ _SETTLE_SECONDS = 0.15
 def interleave(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
     """Return each call's median time in each round. The calls take turns, in alternating order."""
     medians: list[list[float]] = [[] for _ in calls]
+    for call in [*calls] * UNOPTIMISED_RUNS:  # the next call waits for optimised code
+        call()
     for number in range(rounds):
         for call, results in list(zip(calls, medians, strict=True))[:: (-1) ** number]:
             time.sleep(_SETTLE_SECONDS)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,12 +24,13 @@ DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *DIVISIONS)
 _BITWISE = (tirx.LShift, tirx.RShift, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor)
 _BINARY = frozenset((*ARITHMETIC, *COMPARISONS, *_BITWISE, tirx.And, tirx.Or))
+_LEAVES = frozenset((Var, tirx.IntImm, tirx.FloatImm))
 _UNARY = frozenset((tirx.Not, tirx.BitwiseNot))
 
 Index = Any
 """An index is an int, a symbolic size or an int64 expression."""
 
-index = sizes.to_tir
+index, items = sizes.to_tir, sizes.items
 
 
 def analyzer(ranges: Mapping[Var, tuple[Index, Index]]) -> sym.Analyzer:
@@ -48,6 +50,7 @@ def dtype_of(value: Expr) -> str:
     return str(getattr(value.ty, "dtype", ""))
 
 
+@functools.cache
 def element_bytes(dtype: str) -> int:
     return max(1, int(ir.PrimType(dtype).dtype.bits) // 8)
 
@@ -86,9 +89,9 @@ def children(node: Expr) -> Sequence[Expr]:
     if kind in _BINARY:
         return (node.a, node.b)
     if kind is ir.TensorLoad:
-        return tuple(node.indices)
+        return items(node.indices)
     if kind is ir.Call:
-        return tuple(node.args)
+        return items(node.args)
     if kind is tirx.Cast:
         return (node.value,)
     if kind is tirx.Select:
@@ -123,12 +126,14 @@ def rebuild(node: Expr, parts: Sequence[Expr]) -> Expr:
     return kind(*parts)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    stack = list(reversed(roots))
+def walk(*roots: Expr) -> list[Expr]:
+    """Return the nodes of these expressions, each before its children."""
+    nodes, stack = [], list(roots[::-1])
     while stack:
-        node = stack.pop()
-        yield node
-        stack.extend(reversed(children(node)))
+        nodes.append(node := stack.pop())
+        if type(node) not in _LEAVES:
+            stack += children(node)[::-1]
+    return nodes
 
 
 def spelling(node: Expr) -> Hashable:
@@ -160,7 +165,11 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     replacement = rule(root)
     if replacement is not None:
         return replacement
-    return rebuild(root, [rewrite(child, rule) for child in children(root)])
+    if type(root) in _LEAVES:
+        return root
+    old = children(root)
+    new = [rewrite(child, rule) for child in old]
+    return root if all(map(operator.is_, old, new)) else rebuild(root, new)
 
 
 def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:

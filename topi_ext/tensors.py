@@ -19,7 +19,7 @@ def key(tensor: te.Tensor) -> Key:
 
 
 def body_of(tensor: te.Tensor) -> Expr:
-    return tensor.op.body[tensor.value_index]
+    return expr.items(tensor.op.body)[tensor.value_index]
 
 
 def is_empty(tensor: te.Tensor) -> bool:
@@ -27,7 +27,7 @@ def is_empty(tensor: te.Tensor) -> bool:
 
 
 def extents(axes: Iterable[tirx.IterVar]) -> tuple[sizes.Extent, ...]:
-    return sizes.of_shape(axis.dom.extent for axis in axes)
+    return sizes.of_shape(axis.dom.extent for axis in expr.items(axes))
 
 
 def is_read(node: Expr) -> bool:
@@ -88,12 +88,13 @@ def formulas(op: te.tensor.Operation) -> list[Expr]:
 
 def inputs_of(op: te.tensor.Operation) -> list[te.Tensor]:
     """Return TVM's `input_tensors` of an op, and the tensors that only bound its reduction."""
-    return [*op.input_tensors, *bounding(op)]
+    return [*expr.items(op.input_tensors), *bounding(op)]
 
 
 def bounding(op: te.tensor.Operation) -> list[te.Tensor]:
     """Return the tensors that the bounds of an operation's reduction read."""
-    bounds = formulas(op)[len(op.body) :] if isinstance(op, te.ComputeOp) else ()
+    axes = expr.items(op.reduce_axis) if isinstance(op, te.ComputeOp) else ()
+    bounds = (x for axis in axes for x in (axis.dom.min, axis.dom.extent))
     return [node.args[0] for node in expr.walk(*bounds) if is_read(node)]
 
 

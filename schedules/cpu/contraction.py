@@ -120,6 +120,10 @@ class _Multiply:
         steps = itertools.pairwise(self.heights)
         self.height = 1 + sum((b - a) * minimum(self.run // b, 1) for a, b in steps)
         self.tiles_per_run = ceil_div(self.run, tiles.rows if is_fixed(self.run) else self.height)
+        self.steps_back = not is_fixed(self.run)
+        if is_fixed(self.run) and not contraction.nest.is_in_place:
+            self.height = ceil_div(self.run, self.tiles_per_run)
+            self.steps_back = tiling.is_nearly_even(self.run, tiles.rows)
         self.tile_count = volume(self.runs) * self.tiles_per_run
         self.panel_count = ceil_div(self.n, tiles.width)
         self.k_blocks = ceil_div(sizes.k, tiles.block_k)
@@ -179,6 +183,8 @@ class _Multiply:
 
     def _heights(self, tile: Expr) -> Iterator[int]:
         """Specialise on how many rows a tile has."""
+        if is_fixed(self.run) and self.steps_back:
+            return iter([self.height])
         if is_fixed(self.run):
             number = (self.first_tile + tile) % self.tiles_per_run
             return self.loops.cases(number, tiling.even_parts(self.run, self.tiles.rows))
@@ -189,7 +195,7 @@ class _Multiply:
     def _span(self, tile: Index) -> tuple[Expr, Expr, Expr]:
         """Return the run that a tile of this block is in, the tile's first row, and its height."""
         run, number = expr.unravel(self.first_tile + tile, (0, self.tiles_per_run))
-        if not is_fixed(self.run):
+        if self.steps_back:
             last = tirx.max(expr.index(self.run - self.height), 0)
             return run, tirx.min(number * self.height, last), expr.index(self.height)
         (taller, _), (_, height) = tiling.even_parts(self.run, self.tiles.rows)

@@ -68,6 +68,12 @@ def even_parts(total: int, most: int) -> list[tuple[int, int]]:
     return [(larger, size + 1), (count - larger, size)]
 
 
+def is_nearly_even(total: int, most: int) -> bool:
+    """Return whether parts all of one size would do so little twice that one code should serve."""
+    count = ceil_div(total, most)
+    return -total % count * 100 <= total
+
+
 def choose(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
     ruled = _by_rules(sizes, cpu, lanes)
     tiles, panels = (

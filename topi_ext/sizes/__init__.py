@@ -174,8 +174,20 @@ def broadcast(*shapes: Sequence[Extent]) -> tuple[Extent, ...]:
     return tuple(result[::-1])
 
 
+def _quick(name: str) -> Callable[..., Any]:
+    """Return one of TVM's functions that is too short to be worth releasing the GIL for."""
+    function = tvm_ffi.get_global_func(name)
+    function.release_gil = False
+    return function
+
+
+_INTEGER, _ARRAY_ITEM, _ARRAY_SIZE = map(_quick, ("ir.IntImm", "ffi.ArrayGetItem", "ffi.ArraySize"))
+
+
 def to_tir(value: Any) -> Expr:
     """Return a size as an int64 expression. An expression is returned as it is."""
+    if type(value) is int:
+        return _INTEGER("int64", value, None)
     if isinstance(value, ir.Expr):
         return value
     if not isinstance(value := current(value), Size):
@@ -221,8 +233,18 @@ def opaque(extent: Expr) -> Extent:
     return Size(known.opaque[extent])
 
 
+def items(array: Iterable[Any]) -> Sequence[Any]:
+    """Return what is in one of TVM's arrays, in a quarter of the time that its iterator takes."""
+    if type(array) is tvm_ffi.Array:
+        return [_ARRAY_ITEM(array, i) for i in range(_ARRAY_SIZE(array))]
+    return list(array)
+
+
 def of_shape(shape: Iterable[Expr]) -> tuple[Extent, ...]:
-    found = [(x, from_tir(x)) for x in shape]
+    extents = items(shape)
+    if len(fixed := [x.value for x in extents if type(x) is tirx.IntImm]) == len(extents):
+        return tuple(fixed if facts().may_guard else [max(x, 0) for x in fixed])
+    found = [(x, from_tir(x)) for x in extents]
     if facts().may_guard:
         return tuple(int(x) if size is None else size for x, size in found)
     # No guard keeps an extent such as `n - 2` from going below zero.

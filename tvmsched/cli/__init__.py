@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tvmsched import __version__
 from tvmsched.cli import commands
+from tvmsched.compiler import background
 from tvmsched.errors import Error
 
 
@@ -172,6 +173,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tvmsched: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        background.abandon()
         return 130
     except BrokenPipeError:
         os.dup2(

@@ -221,6 +221,7 @@ def check(options: Namespace) -> None:
     model = _opened(options)
     feed = _completed(model, arrays.read_inputs(options.inputs, model.inputs))
     results = arrays.as_arrays(model.output_names, model(**feed))
+    model.wait()
     calls, seconds = timeit.Timer(lambda: model(**feed)).autorange()
     for step in (step for step in model.placement if step.reason.startswith("fallback")):
         raise DeviceError(f"{step.nodes[0]!r} ran on {step.device} as a {step.reason}")

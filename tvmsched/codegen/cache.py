@@ -6,10 +6,11 @@ It only ever saves time: an entry that is damaged or can't be written is a miss.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,13 @@ _LIMIT = "TVMSCHED_CACHE_LIMIT"
 _ABANDONED_SECONDS = 3600
 # For each folder that this process has measured: that, and what it has added since.
 _held: dict[Path, int] = {}
+_pinned = contextvars.ContextVar[Path]("folder")
 
 
 def folder() -> Path:
     """Return the cache's folder. For one in a home that is unknown, every entry is a miss."""
+    if pinned := _pinned.get(None):
+        return pinned
     chosen = os.environ.get("TVMSCHED_CACHE_DIR")
     try:
         path = Path(chosen) if chosen else platformdirs.user_cache_path("tvmsched")
@@ -38,6 +42,13 @@ def folder() -> Path:
     with contextlib.suppress(OSError):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
+
+
+def pinned(work: Callable[[], object]) -> Callable[[], object]:
+    """Return work that will use the present folder, and not make it again if it is removed."""
+    context = contextvars.Context()
+    context.run(_pinned.set, folder().absolute())
+    return lambda: context.copy().run(work)
 
 
 def key(*parts: object) -> str:

@@ -59,7 +59,7 @@ class Function:
     """
 
     symbol: str
-    """This names the code by its content, so it is also the cache key."""
+    """This names the code by its content or its origin, so it is also the cache key."""
     code: tirx.PrimFunc
     buffers: list[Var]
     writes: int
@@ -69,7 +69,15 @@ class Function:
     """Optimising code that only packs weights would take longer than running it."""
 
     @staticmethod
-    def of(phase: Phase, isa: InstructionSet, slots: Slots, *, runs_once: bool = False) -> Function:
+    def of(
+        phase: Phase,
+        isa: InstructionSet,
+        slots: Slots,
+        *,
+        runs_once: bool = False,
+        origin: object = None,
+    ) -> Function:
+        """Make a phase's function. An `origin` that determines it is quicker to name it by."""
         parameters = list(map(expr.index_var, PARAMETERS))
         bases_at, arguments_at, scratch_at, begin, end, last = parameters
         head, loops = Loops(), Loops()
@@ -106,7 +114,11 @@ class Function:
             loops.emit(tvm_ffi.structural_map(phase.body, (tirx.AllocBuffer, planned)))
         head.emit(with_sizes(loops.finish(), slots))
         code = tirx.PrimFunc(parameters, head.finish())
-        symbol = "k" + cache.key(isa, runs_once, ir.save_json(code))
+        # Plans share packed weights by these symbols, and what sizes mean depends on the plan.
+        by_content = origin is None or runs_once or buffers[-1].same_as(SIZES)
+        # TVM's hash is too weak alone, but with it no change in a schedule can go unnoticed.
+        name = ir.save_json(code) if by_content else (origin, tvm_ffi.structural_hash(code))
+        symbol = "k" + cache.key(isa, runs_once, name)
         return Function(symbol, code, buffers, len(phase.writes), phase.tasks, scratch, runs_once)
 
     def compile(self, isa: InstructionSet) -> bytes:
@@ -179,22 +191,23 @@ def build(
         {name: f.with_attr(attributes | {"global_symbol": name}) for name, f in functions.items()}
     )
     for step in _PASSES:
-        module = (_keep_loops if step is tirx.transform.UnrollLoop and not level else step())(module)
-    module = tvm.IRModule(
-        {
-            k: f.with_body(_hide_bindings(_hide_divisions(f.body)))
-            for k, f in module.functions.items()
-        }
-    )
+        is_skipped = step is tirx.transform.UnrollLoop and not level
+        module = _mapped(module, _keep_loops) if is_skipped else step()(module)
+    module = _mapped(_mapped(module, _hide_divisions) if level else module, _hide_bindings)
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
-def _keep_loops(module: tvm.IRModule) -> tvm.IRModule:
+def _mapped(module: tvm.IRModule, change: Callable[[Stmt], Stmt]) -> tvm.IRModule:
+    return tvm.IRModule({k: f.with_body(change(f.body)) for k, f in module.functions.items()})
+
+
+def _keep_loops(body: Stmt) -> Stmt:
     """Make plain loops of those that were to be unrolled, which gains nothing unoptimised."""
-    rule = (tirx.For, lambda loop: with_kind(loop, tirx.ForKind.SERIAL))
-    return tvm.IRModule(
-        {k: f.with_body(tvm_ffi.structural_map(f.body, rule)) for k, f in module.functions.items()}
-    )
+
+    def keep(loop: tirx.For) -> Stmt:
+        return with_kind(loop, tirx.ForKind.SERIAL) if loop.kind else loop
+
+    return tvm_ffi.structural_map(body, (tirx.For, keep))
 
 
 def _hide_divisions(body: Stmt) -> Stmt:

@@ -117,6 +117,7 @@ class Calibrator:
                 break
         else:
             raise InputError("measure=True found no inputs that the model accepts: leave it off")
+        runner.wait()
         calls: list[float] = []
         while len(calls) < _FEWEST_RUNS or (sum(calls) < _SECONDS and len(calls) < _MOST_RUNS):
             began = time.perf_counter()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,6 +30,8 @@ Listener = Callable[[Plan], None]
 
 # A model's plans are numbered in the cache, and each is tried in turn. Any more go by their call.
 _MOST_VARIANTS = 8
+# A plan goes into the cache once its code is optimised. Till then this process finds it here.
+_optimising: dict[tuple[Path, str], Plan] = {}
 
 
 def read(model: object) -> Source:
@@ -86,6 +87,29 @@ def _prices(placer: Placer, speeds: Speeds, shapes: Sequence[Shape] | None) -> d
     return dict.fromkeys(names, replace(TYPICAL_CPU, gflops=TYPICAL_CPU.gflops * threads.pop()))
 
 
+def _kept(key: str) -> Plan | None:
+    if plan := _optimising.get((cache.folder(), key)):
+        return plan
+    return Plan.decode(*entry) if (entry := cache.get(key)) else None
+
+
+def _keep(key: str | None, plan: Plan) -> None:
+    """Put a plan in the cache if it has a key, after optimising its code if that is still to do."""
+    place = cache.folder(), key or ""
+
+    def store() -> None:
+        if key:
+            cache.put(key, *plan.encode())
+        _optimising.pop(place, None)
+        cache.trim()
+
+    if plan.optimiser:
+        _optimising[place] = plan
+        plan.optimiser.start(store)
+    else:
+        store()
+
+
 def compiler(
     source: Source, speeds: Speeds | None = None, on_compiled: Listener = lambda plan: None
 ) -> Compile:
@@ -114,9 +138,9 @@ def compiler(
         is_cached = not custom.is_among(node.operator for node in source.nodes)
         for variant in (*range(_MOST_VARIANTS * is_general), call):
             key = cache.key(family, variant)
-            if not (entry := is_cached and cache.get(key)):
+            if (plan := _kept(key) if is_cached else None) is None:
                 break
-            if is_usable(plan := Plan.decode(*entry)):
+            if is_usable(plan):
                 return plan
 
         try:
@@ -135,13 +159,7 @@ def compiler(
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
         plan = replace(plan, for_stream=call.for_stream)
-
-        def keep() -> None:
-            if is_cached:
-                cache.put(key, *plan.encode())
-            cache.trim()
-
-        (plan.optimiser.start if plan.optimiser else operator.call)(keep)
+        _keep(key if is_cached else None, plan)
         on_compiled(plan)
         return plan
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 
 from schedules.hardware import InstructionSet
-from tvmsched.codegen import llvm
+from tvmsched.codegen import cache, llvm
 from tvmsched.compiler import background, progress
 from tvmsched.errors import UnsupportedError, reason
 
@@ -107,7 +107,8 @@ class Optimiser:
     def start(self, then: Callable[[], object]) -> None:
         """Start the jobs. The thread that finishes the last of them calls `then`."""
         groups, self._groups, self._then = self._groups, [], then
-        self._jobs = [background.submit(functools.partial(self._optimise, x)) for x in groups]
+        works = (cache.pinned(functools.partial(self._optimise, x)) for x in groups)
+        self._jobs = list(map(background.submit, works))
 
     def _optimise(self, functions: Sequence[llvm.Function]) -> None:
         code = llvm.optimised(functions, self._isa)

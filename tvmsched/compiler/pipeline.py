@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -274,8 +274,10 @@ class _Draft:
         for scheduled, (kernel, step) in enumerate(self._steps.items(), 1):
             functions, device = self._schedule(kernel), self._machine.devices[step.device]
             for f in (function for function in functions if function.symbol not in codes):
-                is_ours = isinstance(f, llvm.Function)
-                codes[f.symbol] = objects.add(f) if is_ours else workers.submit(f.compile, device)
+                if isinstance(f, llvm.Function):
+                    codes[f.symbol] = objects.add(f)
+                else:
+                    codes[f.symbol] = workers.submit(cast(Any, f.compile), device)
             pending.append((kernel, [codes[function.symbol] for function in functions]))
             if is_last := scheduled == len(self._steps):
                 optimiser = objects.close()

@@ -17,7 +17,7 @@ from schedules import knobs
 from schedules.hardware import Cpu, Gpu
 from schedules.loops import SIZES, Phase
 from schedules.program import Argument, Scheduled
-from topi_ext import expr, sizes, transform
+from topi_ext import expr, sizes, tensors, transform
 from tvmsched.codegen import device_kernels, llvm
 from tvmsched.codegen.formulas import Formulas
 from tvmsched.graph.graph import placeholder
@@ -47,6 +47,8 @@ class Cache:
     scheduled: dict[object, tuple[Scheduled, list[Function], knobs.Space]] = field(
         default_factory=dict
     )
+    symbols: dict[object, str] = field(default_factory=dict)
+    """Kernels that differ may have a function in common, which keeps the name that it got first."""
     formulas: Formulas = field(default_factory=Formulas)
 
 
@@ -74,6 +76,7 @@ class Planner:
     ) -> None:
         self._cpu, self._targets, self._request = cpu, targets, request
         self._scheduled, self._formulas = cache.scheduled, cache.formulas
+        self._symbols = cache.symbols
         self._tables: dict[str, int] = {}
         self.buffers: list[Buffer] = []
         self.literals: list[bytes] = []
@@ -198,8 +201,10 @@ class Planner:
         workload = tuning.workload(ascii(what) + (rounding or ""), target or self._cpu)
         if (key := (workload, target, str(start))) not in self._scheduled:
             arguments = [Argument(x, *how) for x, how in zip(inputs, layouts, strict=True)]
-            with knobs.set_to(self._request.tuning.get(workload, {})) as space:
-                made = self._schedule(arguments, outputs, target, not row_major, start)
+            with knobs.set_to(settings := self._request.tuning.get(workload, {})) as space:
+                is_fixed = start is None and not tensors.symbolic_sizes(outputs)
+                origin = (workload, self._cpu, settings) if is_fixed else None
+                made = self._schedule(arguments, outputs, target, not row_major, start, origin)
             self._scheduled[key] = *made, space
         scheduled, functions, space = self._scheduled[key]
         return scheduled, functions, replace(step, workload=workload, knobs=space)
@@ -211,6 +216,7 @@ class Planner:
         target: Cpu | Gpu | None,
         free: bool,
         start: Expr | None,
+        origin: object,
     ) -> tuple[Scheduled, list[Function]]:
         exact = self._request.exact
         if isinstance(target, Gpu):
@@ -227,14 +233,19 @@ class Planner:
         unchanging = {at.buffer for argument, at in pairs if argument.constant}
         functions: list[Function] = []
         slots = self._formulas.slot
-        for phase in made.phases:
+        for number, phase in enumerate(made.phases):
             if start is not None:
                 phase = _shifted(phase, made.outputs[0].buffer, start)
             # Weights are packed here, even for another machine.
             once = unchanging.issuperset(phase.buffers[len(phase.writes) :]) and not phase.on_gpu
             unchanging.update(phase.writes if once else ())
             if once or target is None:
-                functions.append(llvm.Function.of(phase, self._cpu.isa, slots, runs_once=once))
+                own, isa = origin and (origin, number), self._cpu.isa
+                new = llvm.Function.of(phase, isa, slots, runs_once=once, origin=own)
+                symbol = self._symbols.setdefault(
+                    (once, tvm_ffi.StructuralKey(new.code)), new.symbol
+                )
+                functions.append(replace(new, symbol=symbol))
             elif isinstance(target, Gpu):
                 functions.append(device_kernels.GpuFunction.of(phase, target, slots))
             else:

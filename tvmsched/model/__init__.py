@@ -290,7 +290,11 @@ class Model:
             def step() -> object:
                 return (self.session() if self._source.state else self)(*args, **kwargs)
 
-            return measure(lambda count: timeit.timeit(step, number=count))
+            def timed(count: int) -> float:
+                self.wait()  # for what the warm-up compiled
+                return timeit.timeit(step, number=count)
+
+            return measure(timed)
 
         return evaluate
 

@@ -27,7 +27,16 @@ from tvmsched.runtime.execution.executor import Executor, Resources, Specialisat
 from tvmsched.runtime.execution.holdings import Blame, OverBudgetError
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.host import locks
-from tvmsched.runtime.plan import Fault, FaultError, Origin, Plan, Result, is_cpu, routing
+from tvmsched.runtime.plan import (
+    Fault,
+    FaultError,
+    Optimiser,
+    Origin,
+    Plan,
+    Result,
+    is_cpu,
+    routing,
+)
 from tvmsched.runtime.plan.continuation import Continuation, Subgraph
 from tvmsched.runtime.plan.joined import joined
 from tvmsched.runtime.plan.routing import Locations
@@ -206,14 +215,14 @@ class Specialiser:
     ) -> tuple[Plan, list[float], list[Span]]:
         """Return the plan of some runs, each step's median time, and the middling run's spans."""
         runs: list[list[Span]] = []
-        timed = None
+        timed, optimisers = None, self._optimisers()
         while len(runs) < count:
             self.wait()
-            path, numbers, spans = (
-                run(own := dict[CallSignature, list[Span]]()),
-                dict[object, int](),
-                list[Span](),
-            )
+            path = run(own := dict[CallSignature, list[Span]]())
+            if self._optimisers() - optimisers:  # that run compiled a plan, and ran it unoptimised
+                optimisers = self._optimisers()
+                continue
+            numbers, spans = dict[object, int](), list[Span]()
             last = {call.subgraph: call for call in path}
             plans = {
                 key: self.specialise(x).executor.routed(path[x] or ()).plan
@@ -292,10 +301,12 @@ class Specialiser:
             gc.collect()
             time.sleep(0.01)
 
+    def _optimisers(self) -> set[Optimiser]:
+        return {x for each in list(self.ready.values()) if (x := each.executor.plan.optimiser)}
+
     def wait(self) -> None:
-        for ready in list(self.ready.values()):
-            if ready.executor.plan.optimiser:
-                ready.executor.plan.optimiser.wait()
+        for optimiser in self._optimisers():
+            optimiser.wait()
 
     def plans(self) -> list[Plan]:
         """Return the plans to save: those in use, and what they would be with no device absent."""

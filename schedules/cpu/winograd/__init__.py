@@ -87,6 +87,7 @@ class _Writer:
         self.width = vectors * self.lanes
         self.panels = ceil_div(self.output.extent, self.width)
         self.strips = ceil_div(self.tiles, self.rows)
+        self.is_uniform = is_symbolic or -count % self.rows * 64 <= count
 
         # If there are enough blocks, each task keeps its transformed input to itself.
         weights = conv.points * self.depth * self.output.extent * 4
@@ -174,16 +175,16 @@ class _Writer:
         yield loops.phase(task, tasks, self.conv.nest.buffer)
 
     def _heights(self, loops: Loops, strip: Expr) -> Iterator[int]:
-        if not sizes.is_fixed(self.tiles):
+        if self.is_uniform:
             return iter([self.rows])
         return loops.cases(strip, tiling.even_parts(self.tiles, self.rows))
 
     def _tile(self, loops: Loops, slot: Expr, *, repeats: bool) -> Iterator[dict[Var, Index]]:
         """Yield where the tile in a slot of a strip starts, if the slot has one.
 
-        With a symbolic size the last strip is full height, and it `repeats` the last tile.
+        If strips are uniform, the last is full height too, and it `repeats` the last tile.
         """
-        if sizes.is_fixed(self.tiles):
+        if not self.is_uniform:
             strip, row = expr.unravel(slot, (0, self.rows))
             (taller, _), (_, height) = tiling.even_parts(self.tiles, self.rows)
             number = strip * height + tirx.min(strip, expr.index(taller)) + row

@@ -222,7 +222,9 @@ class _Reader:
                 data = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
             except ValueError:
                 data = b"?" * (size == 0)
-        if min(tensor.dims, default=0) < 0 or size != (len(data) if isinstance(data, bytes) else data.size):
+        if min(tensor.dims, default=0) < 0 or size != (
+            len(data) if isinstance(data, bytes) else data.size
+        ):
             raise ModelError(f"the data of {name!r} doesn't fit its shape {tuple(tensor.dims)}")
         kept = self._program.graph.initializer.add(
             name=name, data_type=tensor.data_type, dims=tensor.dims

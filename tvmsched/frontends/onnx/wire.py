@@ -28,7 +28,7 @@ class _Field(NamedTuple):
 
 
 def parse(file: File) -> tuple[onnx.ModelProto, dict[int, Blob]]:
-    """Return the model, and by position the data that its large initializers have been read without.
+    """Return the model without its large initializers' data, and by position where that lies.
 
     It raises DecodeError as protobuf does.
     """
@@ -38,7 +38,7 @@ def parse(file: File) -> tuple[onnx.ModelProto, dict[int, Blob]]:
 
         def stripped(start: int, end: int, inner: int) -> bytes:
             nonlocal count
-            parts, kept = [], start
+            parts, kept = list[bytes](), start
             for field in _fields(stream, start, end):
                 if field.key != inner:
                     continue

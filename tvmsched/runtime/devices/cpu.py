@@ -32,7 +32,7 @@ from tvmsched.runtime.plan.layout import ALIGNMENT
 ADOPT, STEP = "tvmsched.adopt", "tvmsched.step"
 """An operator with parallel loops has these functions, which `codegen.parallel` describes."""
 UNOPTIMISED_RUNS = 2
-"""A later run waits for optimised code. Running on would starve the optimiser, and mislead timings."""
+"""A later run waits for optimised code, since running on would starve the optimiser."""
 
 
 class Cpu(Device):

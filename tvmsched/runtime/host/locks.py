@@ -8,26 +8,35 @@ import time
 import weakref
 from collections.abc import Callable
 
+_TURN_SECONDS = 0.02
+
 
 class Lock:
     """This reentrant lock is free in a forked child, where the thread that held it is gone."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        self._gave_way = 0.0
         _every.add(self)
 
     def held(self) -> threading.RLock:
         """Return what holds the lock for a `with` block."""
         return self._lock
 
-    def give_way(self, wait: Callable[[], object] = lambda: time.sleep(0)) -> None:
-        """Let other threads have the lock, which this one holds, until `wait` returns."""
+    def give_way(self, wait: Callable[[], object] | None = None) -> None:
+        """Let other threads have the lock, which this one holds, until `wait` returns.
+
+        With nothing to wait for, it gives way only if it hasn't lately.
+        """
+        if wait is None and time.monotonic() < self._gave_way + _TURN_SECONDS:
+            return
         lock = self._lock
         try:
             lock.release()
-            wait()
+            wait() if wait else time.sleep(0)
         finally:
             lock.acquire()
+            self._gave_way = time.monotonic()
 
 
 _every = weakref.WeakSet[Lock]()

@@ -290,7 +290,9 @@ class Plan:
             "setup": launches(content["setup"]),
             "steps": list(map(step, content["steps"])),
             "runner": next(rest),
-            "objects": {x: code for each, code in zip(content["objects"], rest, strict=False) for x in each},
+            "objects": {
+                x: code for each, code in zip(content["objects"], rest, strict=False) for x in each
+            },
             "kernels": {
                 symbol: Kernel(**x | {"binaries": [next(rest) for _ in range(x["binaries"])]})
                 for symbol, x in content["kernels"].items()
