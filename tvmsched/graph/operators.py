@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import ir, relax, te, tirx
 
 from topi_ext import expr, sizes, tensors, transform
@@ -65,6 +66,10 @@ class Kind(enum.Enum):
     CONTRACTION = "a convolution or matrix product"
     OPAQUE = "written as loops, so it can't be fused"
     WHOLE = "a kernel already, which may have several results"
+
+
+# This has each result's shape, type and constancy, and each operator's kind and operations.
+_Analysis = tuple[list[tuple[tuple[sizes.Extent, ...], str, bool]], list[tuple[Kind, sizes.Extent]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +130,9 @@ class _Lowering:
         """A nested graph is given the `values` of the one that encloses it."""
         self._graph, self._values = graph, values
         self.operators: list[Operator] = []
+        # Layers repeat, and these spare each repeat from being worked out again.
+        self._definitions: dict[object, tuple[list[int], Define]] = {}
+        self._analyses: dict[object, _Analysis] = {}
         values |= {
             x: Value(
                 shape_of(x), carrier(dtype_of(x)), x in graph.weights, None, graph.weights.get(x)
@@ -220,34 +228,48 @@ class _Lowering:
             return var
 
         disguised = ir.Call(call.op, list(map(disguise, call.args)), call.attrs, ret_ty=call.ty)
-        recorder = _Recorder()
-        legalise = _LEGALISERS.get(call.op.name) or call.op.get_attr("FLegalize")
-        if (
-            legalise is None
-            or legalise(recorder, disguised) is not None
-            or len(recorder.calls) != 1
-        ):
-            raise UnsupportedError(f"TVM has no tensor expression for {call.op.name}")
-        operands, define = recorder.calls[0]
-        return [values[operand] for operand in operands], define
+        key = tvm_ffi.StructuralKey(relax.Function(list(values), disguised, call.ty))
+        if key not in self._definitions:
+            operands, define = _legalised(disguised)
+            numbers = {var: number for number, var in enumerate(values)}
+            self._definitions[key] = [numbers[var] for var in operands], define
+        (positions, define), given = self._definitions[key], list(values.values())
+        return [given[position] for position in positions], define
 
     def _add(self, operands: list[Value], define: Define, origins: Sequence[Origin]) -> list[Value]:
-        outputs = define([placeholder(x.shape, x.dtype) for x in operands])
-        constant = all(x.constant for x in operands) and not tensors.symbolic_sizes(outputs)
-        results = [Value(transform.shape_of(x), str(x.dtype.dtype), constant) for x in outputs]
-        if not tensors.is_pure(outputs):
-            steps = _SERIAL * sum(result.size for result in results)
-            self.operators.append(Operator(operands, results, define, Kind.OPAQUE, origins, steps))
-            return results
-        if self._graph.is_fused:
-            steps = sum(map(_operations, outputs))
-            self.operators.append(Operator(operands, results, define, Kind.WHOLE, origins, steps))
-            return results
-        for i, (output, result) in enumerate(zip(outputs, results, strict=True)):
-            one = functools.partial(_only, define, i)
-            kind, steps = _kind(output), _operations(output)
-            self.operators.append(Operator(operands, [result], one, kind, origins, steps))
+        constant = all(x.constant for x in operands)
+        if (
+            key := (define, constant, *((x.shape, x.dtype) for x in operands))
+        ) not in self._analyses:
+            outputs = define([placeholder(x.shape, x.dtype) for x in operands])
+            self._analyses[key] = _analysis(outputs, constant, self._graph.is_fused)
+        forms, parts = self._analyses[key]
+        results = [Value(*form) for form in forms]
+        for i, (kind, steps) in enumerate(parts):
+            if kind in (Kind.OPAQUE, Kind.WHOLE):
+                self.operators.append(Operator(operands, results, define, kind, origins, steps))
+            else:
+                one = functools.partial(_only, define, i)
+                self.operators.append(Operator(operands, [results[i]], one, kind, origins, steps))
         return results
+
+
+def _legalised(call: ir.Call) -> tuple[list[relax.Expr], Define]:
+    recorder = _Recorder()
+    legalise = _LEGALISERS.get(call.op.name) or call.op.get_attr("FLegalize")
+    if legalise is None or legalise(recorder, call) is not None or len(recorder.calls) != 1:
+        raise UnsupportedError(f"TVM has no tensor expression for {call.op.name}")
+    return recorder.calls[0]
+
+
+def _analysis(outputs: Sequence[te.Tensor], reads_constants: bool, is_fused: bool) -> _Analysis:
+    constant = reads_constants and not tensors.symbolic_sizes(outputs)
+    forms = [(transform.shape_of(x), str(x.dtype.dtype), constant) for x in outputs]
+    if not tensors.is_pure(outputs):
+        return forms, [(Kind.OPAQUE, _SERIAL * sum(math.prod(shape) for shape, *_ in forms))]
+    if is_fused:
+        return forms, [(Kind.WHOLE, sum(map(_operations, outputs)))]
+    return forms, [(_kind(x), _operations(x)) for x in outputs]
 
 
 def _check_constants(operators: Sequence[Operator]) -> None:

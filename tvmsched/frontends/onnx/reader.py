@@ -230,7 +230,7 @@ class _Reader:
             name=name, data_type=tensor.data_type, dims=tensor.dims
         )
         if is_small(dtype, tensor.dims):
-            kept.raw_data = b"".join(archive.chunks(data))
+            kept.raw_data = data if isinstance(data, bytes) else data.read()
         else:
             kept.data_location = onnx.TensorProto.EXTERNAL
             self._weights[name] = self._spool.add(data)

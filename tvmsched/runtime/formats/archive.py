@@ -15,7 +15,7 @@ import stat
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -66,34 +66,40 @@ class Blob:
     size: int
     sha256: str | None = None
 
-    def chunks(self) -> Iterator[bytes]:
-        digest = hashlib.sha256()
-        position, end = self.offset, self.offset + self.size
-        while position < end:
-            try:
-                chunk = os.pread(self.file.stream.fileno(), min(_CHUNK, end - position), position)
-            except OSError as error:
-                raise ModelError(f"cannot read {self.file.name}: {reason(error)}") from None
-            if not chunk:
-                raise self.file.damaged("it is cut short")
+    def _filled(self, parts: Iterable[memoryview]) -> Iterator[memoryview]:
+        """Read the bytes into one part after another, and at the end check their sum."""
+        digest, position = hashlib.sha256(), self.offset
+        for part in parts:
+            rest = part
+            while rest:
+                try:
+                    count = os.preadv(self.file.stream.fileno(), [rest], position)
+                except OSError as error:
+                    raise ModelError(f"cannot read {self.file.name}: {reason(error)}") from None
+                if not count:
+                    raise self.file.damaged("it is cut short")
+                rest, position = rest[count:], position + count
             if self.sha256:
-                digest.update(chunk)
-            position += len(chunk)
-            yield chunk
+                digest.update(part)
+            yield part
         if self.sha256 and digest.hexdigest() != self.sha256:
             raise self.file.damaged("its checksum doesn't match")
 
+    def chunks(self) -> Iterator[memoryview]:
+        """Yield the bytes in parts, each of which overwrites the last."""
+        room = memoryview(bytearray(min(_CHUNK, self.size)))
+        return self._filled(room[: self.size - at] for at in range(0, self.size, _CHUNK))
+
     def read(self) -> bytes:
-        return b"".join(self.chunks())
+        return b"".join(map(bytes, self.chunks()))
 
     def read_into(self, target: memoryview) -> None:
-        position = 0
-        for chunk in self.chunks():
-            target[position : position + len(chunk)] = chunk
-            position += len(chunk)
+        starts, target = range(0, self.size, _CHUNK), target[: self.size]
+        for _ in self._filled(target[at : at + _CHUNK] for at in starts):
+            pass
 
 
-def chunks(data: bytes | Blob) -> Iterator[bytes]:
+def chunks(data: bytes | Blob) -> Iterator[bytes | memoryview]:
     return data.chunks() if isinstance(data, Blob) else iter((data,))
 
 

@@ -71,12 +71,24 @@ def _named_type(node: Node, attribute: str, default: str) -> str:
     return support.dtype_name(node.get(attribute), str(node)) if node.get(attribute) else default
 
 
+def _keep_out_of_code(node: Node, position: int, dtype: str) -> None:
+    """Have kernels read a scale or a zero point, so that layers that differ in it share code.
+
+    A constant of one element would be written into the code, so this stores it twice.
+    """
+    if (known := node.known(position)) is not None and known.size == 1:
+        pair = node.constant(np.repeat(known.astype(dtype), 2))
+        node.inputs[position] = node.formula(known.shape, lambda x, *_: x(0), pair)
+
+
 @converts("QuantizeLinear")
 def _quantise(node: Node) -> relax.Expr:
     axis, scale_type = node.get("axis", 1), node.dtype(1)
     working = _named_type(node, "precision", scale_type if "float" in scale_type else "float32")
     working = "float32" if working.startswith("float8") else working
     dtype = _named_type(node, "output_dtype", "uint8") if node[2] is None else node.dtype(2)
+    _keep_out_of_code(node, 1, "float32")
+    _keep_out_of_code(node, 2, "float32")
     # Rounding the operands and the quotient to the working type is dividing in that type.
     node.inputs = [x if x is None else node.cast(x, "float32") for x in node.inputs]
     x, scale = (
@@ -91,6 +103,8 @@ def _quantise(node: Node) -> relax.Expr:
 def _dequantise(node: Node) -> relax.Expr:
     axis = node.get("axis", 1)
     exact = "float32" if "float" in node.dtype() else "int32"
+    _keep_out_of_code(node, 1, node.dtype(1))
+    _keep_out_of_code(node, 2, exact)
     x = node.cast(_centred(node, 0, 2, axis, exact), "float32")
     return op.multiply(*node.aligned(x, _spread(node, 1, 0, axis)))
 
