@@ -113,3 +113,36 @@ def test_a_terminal_is_shown_only_the_long_compiles(cache_dir):
     assert b"compiling model '[bold]9'" in shown
     assert b"[bold]8" not in shown
     assert shown.endswith(b"\x1b[2K")  # the line is erased
+
+
+def test_a_compile_does_not_import_pytorch_or_keep_it_from_the_user(cache_dir, tmp_path):
+    (tmp_path / "torch.py").write_text("print('imported')")
+    script = """
+        import gc, sys
+        from tests.nets import Net
+
+        sys.path.insert(0, sys.argv[1])
+        thresholds, net = gc.get_threshold(), Net()
+        net.check(net.Relu(net.input((3,))))
+        assert gc.get_threshold() == thresholds
+        print("compiled")
+        import torch
+    """
+    assert python(script, tmp_path).split() == ["compiled", "imported"]
+
+
+def test_layers_that_differ_only_in_their_scales_share_their_code(compiles):
+    x = (net := Net()).input((4, 8))
+    for layer in range(6):
+        scale, zero = np.float32(0.01 + layer / 97), np.int8(layer - 3)
+        x = net.MatMul(x, np.roll(np.eye(8, dtype=np.float32), layer, 0))
+        x = net.DequantizeLinear(net.QuantizeLinear(x, scale, zero), scale, zero)
+    net.check(x)
+    assert len({x.symbol for step in compiles[0].steps for x in step.launches}) <= 3
+
+
+def test_operators_that_differ_by_a_hair_do_not_share_their_code():
+    x = (net := Net()).input(-np.ones((2, 3), np.float32))
+    slopes = np.float32([0.0, -0.0, 1e-12, 2e-12])
+    results = net.run(*(net.LeakyRelu(x, alpha=float(slope)) for slope in slopes))
+    assert [each[0, 0].tobytes() for each in results] == [(-x).tobytes() for x in slopes]

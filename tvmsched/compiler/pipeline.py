@@ -71,6 +71,7 @@ def build_plan(
     try:
         code = workers.submit(runner.compile_runner, cpu.isa)
         plan = _placed(graph, cpu, placer, speeds, for_stream).compiled(name, workers, progress)
+        locks.TVM.give_way(code.exception)
         return replace(plan, runner=code.result())
     finally:
         workers.shutdown(cancel_futures=True)

@@ -41,7 +41,7 @@ def test_models_cross_compile(isa, make):
     placer = Placer(Constraints(source.request, source.nodes))
     with locks.TVM.held():
         graph = program.to_graph(source, CallSignature(tuple(x.shape for x in net.feed.values())))
-        plan = pipeline.build_plan(graph, hardware.Cpu(isa), placer, {}, False, lambda *_: None)
+        plan = pipeline.build_plan("", graph, hardware.Cpu(isa), placer, {}, False, lambda *_: None)
     machines = {
         struct.unpack_from("<H", code, 18)[0] for code in (*plan.objects.values(), plan.runner)
     }
