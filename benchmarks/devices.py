@@ -52,9 +52,8 @@ def _compare(path: Path, feed: Feed) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    add_arguments(parser, ["resnet50", "minilm"])
     options = parser.parse_args()
-    options.models = options.models or ["resnet50", "minilm"]
     print("The first time, the second, and the median ratio of first to second")
     for name, path in chosen(parser, options).items():
         print(name)

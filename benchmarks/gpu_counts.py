@@ -130,13 +130,12 @@ def _matmuls() -> Iterator[_Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    models.add_arguments(parser)
+    models.add_arguments(parser, ["resnet50", "minilm", "vit"])
     parser.add_argument("--arch", type=int, default=90, choices=_CARDS)
     parser.add_argument("--precision", help="as for ts.compile")
     parser.add_argument("--kernels", action="store_true", help="give each kernel a row too")
     parser.add_argument("--matmuls", action="store_true", help="count those, and no model")
     options = parser.parse_args()
-    options.models = options.models or ["resnet50", "minilm", "vit"]
     if not (nvcc := shutil.which("nvcc")) or not simulator.is_possible():
         parser.error("it needs the CUDA toolkit, with nvcc on the PATH, and a C++ compiler")
     paths = {} if options.matmuls else models.chosen(parser, options)

@@ -6,7 +6,7 @@ import argparse
 import functools
 import importlib.metadata
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -144,9 +144,10 @@ DEPLOYED = {
 MODELS = HEADLINE | OTHERS | DEPLOYED
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    choices = f"default: {', '.join(HEADLINE)}; also {', '.join(OTHERS | DEPLOYED)}"
-    parser.add_argument("models", nargs="*", help=choices)
+def add_arguments(parser: argparse.ArgumentParser, default: Collection[str] = HEADLINE) -> None:
+    others = ", ".join(name for name in MODELS if name not in default)
+    choices = f"default: {', '.join(default)}; also {others}"
+    parser.add_argument("models", nargs="*", default=list(default), help=choices)
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep the models")
 
 
@@ -155,7 +156,7 @@ def chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"no model {min(unknown)!r}: choose from {', '.join(MODELS)}")
     try:
-        names = options.models or HEADLINE
-        return {x: exports.path_of(x, options.folder, MODELS[x].write) for x in names}
+        return {x: exports.path_of(x, options.folder, MODELS[x].write) for x in options.models}
     except ImportError as error:
-        parser.error(f'{error}: pip install ".[benchmarks]"')
+        extras = 'pip install ".[benchmarks]" && pip install --no-deps rapidocr-onnxruntime'
+        parser.error(f"{error}: {extras}")

@@ -48,7 +48,7 @@ def _network(count: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)])
 
 
-def _measure(count: int) -> tuple[float, float]:
+def _measure(count: int) -> tuple[float, float, float]:
     def peak() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
@@ -58,17 +58,19 @@ def _measure(count: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TVMSCHED_CACHE_DIR"] = folder
         before, began = peak(), time.perf_counter()
-        ts.compile(proto)(np.ones((8, 32), np.float32))
-        return time.perf_counter() - began, peak() - before
+        (model := ts.compile(proto))(np.ones((8, 32), np.float32))
+        first = time.perf_counter() - began
+        model.wait()
+        return first, time.perf_counter() - began, peak() - before
 
 
 def main() -> None:
-    print("nodes  seconds  ms a node     MB  kB a node")
+    print("nodes  first answer, and ms a node  optimised, and ms a node     MB")
     for count in _NODES:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            seconds, size = pool.apply(_measure, (count,))
-        each = seconds * 1e3 / count, size * 1e3 / count
-        print(f"{count:5} {seconds:8.1f} {each[0]:10.1f} {size:6.0f} {each[1]:10.0f}", flush=True)
+            *times, size = pool.apply(_measure, (count,))
+        columns = (f"{seconds:12.1f} s {seconds * 1e3 / count:11.1f}" for seconds in times)
+        print(f"{count:5}", *columns, f"{size:7.0f}", flush=True)
 
 
 if __name__ == "__main__":

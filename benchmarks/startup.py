@@ -1,6 +1,7 @@
 """Measure the time to a model's first answer beside OpenVINO's, and its memory. For Linux.
 
-Each is taken in a new process, and each time is the least of a few rounds of turns.
+Each is taken in a new process, and each time is the least of a few rounds of turns. "Steady" is
+when a cold start has its optimised code.
 
 python -m benchmarks.startup [MODEL ...]
 """
@@ -10,13 +11,14 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.models import MODELS, add_arguments, chosen
+from benchmarks.models import DEPLOYED, HEADLINE, MODELS, add_arguments, chosen
 
 
 def resident_megabytes() -> float:
@@ -32,7 +34,9 @@ def _measure(name: str, path: Path, calls: int, save_as: Path) -> None:
 
     model = ts.load(path) if path.suffix == ".tvms" else ts.compile(path, shapes=shapes)
     model(**feed)
-    figures = [time.perf_counter() - began, resident_megabytes() - before]
+    first = time.perf_counter() - began
+    model.wait()
+    figures = [first, time.perf_counter() - began, resident_megabytes() - before]
     for _ in range(calls):
         model(**feed)
     print(json.dumps([*figures, resident_megabytes() - before]))
@@ -62,26 +66,30 @@ def _in_new_process(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    add_arguments(parser, HEADLINE | DEPLOYED)
     parser.add_argument("--calls", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     paths = chosen(parser, options)
-    print(f"{'':12} {'seconds to the first answer':^35} {'MB':^34}")
-    columns = "OpenVINO", "cold", "cached", "saved", "file", "loaded", f"{options.calls} calls"
-    print(f"{'model':12}", *(f"{name:>{8 if i < 4 else 10}}" for i, name in enumerate(columns)))
+    print(f"{'':14} {'seconds to the first answer':^53} {'MB':^33}")
+    columns = "OpenVINO", "cold", "steady", "cached", "saved", "cold/OV"
+    sizes = "file", "loaded", f"{options.calls} calls"
+    print(f"{'model':14}", *(f"{x:>8}" for x in columns), *(f"{x:>10}" for x in sizes))
+    ratios = []
     for name, path in paths.items():
         rounds = []
         for left in reversed(range(options.rounds)):
             with tempfile.TemporaryDirectory() as folder:
                 (peer,) = _in_new_process(name, path, 0, folder, "_measure_peer")
-                cold, cached = (_in_new_process(name, path, 0, folder)[0] for _ in range(2))
+                cold, cached = (_in_new_process(name, path, 0, folder) for _ in range(2))
                 calls, file = 0 if left else options.calls, Path(folder, "model.tvms")
-                saved, *memory = _in_new_process(name, file, calls, folder)
-            rounds.append((peer, cold, cached, saved))
-        times = (f"{min(each):8.2f}" for each in zip(*rounds, strict=True))
-        sizes = (f"{size:10.1f}" for size in (path.stat().st_size / 1e6, *memory))
-        print(f"{name:12}", *times, *sizes, flush=True)
+                saved, _, *memory = _in_new_process(name, file, calls, folder)
+            rounds.append((peer, *cold[:2], cached[0], saved))
+        times = list(map(min, zip(*rounds, strict=True)))
+        ratios.append(times[1] / times[0])
+        megabytes = (f"{size:10.1f}" for size in (path.stat().st_size / 1e6, *memory))
+        print(f"{name:14}", *(f"{x:8.2f}" for x in (*times, ratios[-1])), *megabytes, flush=True)
+    print(f"{'geometric mean':59} {statistics.geometric_mean(ratios):8.2f}")
 
 
 if __name__ == "__main__":
