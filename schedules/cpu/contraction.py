@@ -16,7 +16,7 @@ from tvm.tirx import Expr, Var
 from schedules.contractions import Contraction
 from schedules.cpu import dots, generic, registers, tiling, vector
 from schedules.cpu.intrinsics import hidden
-from schedules.hardware import Cpu
+from schedules.hardware import Cpu, InstructionSet
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, along, contiguous_runs, positions, typical_volume, volume
 from topi_ext import expr
@@ -32,7 +32,7 @@ def schedule(contraction: Contraction, cpu: Cpu) -> list[Phase]:
     lanes = lanes if dot else min(lanes, 1 << (sizes.n - 1).bit_length())
     tiles = tiling.choose(sizes, cpu, lanes)
     packing = _pack(contraction, tiles)
-    multiplying = _Multiply(contraction, sizes, tiles, packing.writes[0], dot).phase()
+    multiplying = _Multiply(contraction, sizes, tiles, packing.writes[0], dot, cpu.isa).phase()
     return [*(x for copy in copies for x in generic.schedule(copy, cpu)), packing, multiplying]
 
 
@@ -107,8 +107,9 @@ class _Multiply:
         tiles: tiling.Tiling,
         packed: Var,
         dot: dots.Dot | None,
+        isa: InstructionSet,
     ) -> None:
-        self.dot = dot
+        self.dot, self.isa = dot, isa
         self.contraction, self.sizes, self.tiles, self.packed = contraction, sizes, tiles, packed
         self.dtype = expr.dtype_of(contraction.b)
         self.n, self.k = volume(contraction.n), volume(contraction.k_axes)
@@ -177,6 +178,8 @@ class _Multiply:
                     n = self.n if is_fixed(self.n) else tiles.width
                     for columns in _panels(loops, self.first_panel + panel, n, tiles.width):
                         self._tile(k_block, tile, panel, rows, columns)
+        if vector.is_long(self.contraction.nest.value):
+            registers.clobber(loops, self.isa)
         if self.staging is not None:
             self._finish_block()
         return loops.phase(self.task, self.tasks, self.contraction.nest.buffer)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
+from schedules.hardware import InstructionSet
 from schedules.loops import Loops
 from topi_ext import expr
 from topi_ext.expr import Index, ceil_div
@@ -53,6 +54,15 @@ def unrolling(sums: Sums, *extents: Extent) -> int:
     most = max(1, min(4, _IN_A_TURN // (sums.rows * sums.width // sums.lanes)))
     even = next(u for u in range(most, 0, -1) if all(same(n % u, 0) for n in extents))
     return most if even == 1 and most > 2 and min(map(typical, extents)) > 16 else even
+
+
+def clobber(loops: Loops, isa: InstructionSet) -> None:
+    """Keep what LLVM hoists out of later loops from taking the registers of earlier sums.
+
+    Only AVX2 is short enough of registers, and this instruction counts as overwriting them all.
+    """
+    if "AVX2" in isa.features and isa.registers <= 16:
+        loops.emit(tirx.call_llvm_intrin("void", "llvm.x86.avx.vzeroupper"))
 
 
 def prefetch(loops: Loops, buffer: Var, start: Index, count: int) -> None:

@@ -139,7 +139,7 @@ def optimised(functions: Sequence[Function], isa: InstructionSet) -> bytes:
     """Return one object with these functions, and note in the cache that it has each."""
     symbols = [function.symbol for function in functions]
     key = cache.key(symbols) if symbols[1:] else symbols[0]
-    level = 1 if all(function.runs_once for function in functions) else 2
+    level = 1 if all(function.runs_once for function in functions) else 3
     code = cached_object(key, _exported(functions), isa, level)
     for symbol in symbols if symbols[1:] else ():
         cache.put(symbol + _WITHIN, key, [])
