@@ -1,8 +1,8 @@
-"""The peers are ONNX Runtime, OpenVINO, and the most that this CPU can multiply and add."""
+"""The peers are ONNX Runtime, OpenVINO, and the most that this CPU can compute and read."""
 
 from __future__ import annotations
 
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,11 +12,13 @@ from tvm import tirx
 
 from benchmarks.models import Feed
 from schedules import hardware
-from schedules.loops import Loops
+from schedules.cpu import registers
+from schedules.loops import Loops, Phase
 from topi_ext import expr
 from tvmsched.codegen import llvm, runner
 from tvmsched.runtime.devices import base
 from tvmsched.runtime.devices.cpu import STREAM
+from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan import Kernel
 
 Call = Callable[[], Sequence[np.ndarray]]
@@ -66,16 +68,31 @@ def peak_gflops(threads: int) -> float:
             loops.store(sums, j, tirx.Add(tirx.Mul(factor, expr.load(sums, j)), factor))
     for j in loops.vectors(size, lanes, tirx.ForKind.UNROLLED):
         loops.store(values, task * size + j, expr.load(sums, j))
-    function = llvm.Function.of(loops.phase(task, tasks, values), cpu.isa, int)
-    kernel = Kernel(function.symbol, binaries=[function.compile(cpu.isa)])
-    program, zeros = (
-        STREAM.load([kernel], runner.compile_runner(cpu.isa)),
-        np.zeros((tasks + 1) * size, np.float32),
-    )
-    launch, times = base.Call(program, kernel.name, [base.Place(zeros)], [tasks]), []
-    start = STREAM.record([launch], threads, base.Place(None))
-    for _ in range(200):
-        began = time.perf_counter()
-        start((), zeros)
-        times.append(time.perf_counter() - began)
+    zeros = np.zeros((tasks + 1) * size, np.float32)
+    times = _timed(loops.phase(task, tasks, values), [zeros], threads, 200)
     return 2 * size * steps * tasks / min(times) / 1e9
+
+
+def peak_bandwidth(threads: int) -> float:
+    """Time a loop that adds up more memory than the caches hold, and return its bytes a second."""
+    tasks, length, width = 1024, 1 << 16, 64
+    loops, values = Loops(), expr.buffer("values", tasks * length, "int32")
+    task, sums = loops.variable("task", tasks), expr.buffer("sums", tasks * width, "int32")
+    with loops.loop("step", length // width) as step:
+        registers.prefetch(loops, values, task * length + step * width + 1024, width)
+        with loops.vector(width) as j:
+            more = expr.load(values, task * length + step * width + j)
+            loops.store(sums, task * width + j, expr.load(sums, task * width + j) + more)
+    arrays = [memory.allocate(4 * tasks * x) for x in (width, length)]
+    arrays[1][:] = 1
+    return arrays[1].size / min(_timed(loops.phase(task, tasks, sums), arrays, threads, 5))
+
+
+def _timed(phase: Phase, arrays: Sequence[np.ndarray], threads: int, count: int) -> list[float]:
+    isa = hardware.host_cpu().isa
+    function = llvm.Function.of(phase, isa, int)
+    kernel = Kernel(function.symbol, binaries=[function.compile(isa)])
+    program = STREAM.load([kernel], runner.compile_runner(isa))
+    launch = base.Call(program, kernel.name, list(map(base.Place, arrays)), [phase.tasks])
+    start = STREAM.record([launch], threads, base.Place(None))
+    return timeit.repeat(lambda: start((), arrays[0]), number=1, repeat=count)

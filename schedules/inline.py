@@ -30,6 +30,14 @@ class Memory:
             return sum((i * x for i, x in zip(indices, self.strides, strict=True)), expr.index(0))
         return expr.ravel([indices[i] for i in self.order], [self.shape[i] for i in self.order])
 
+    def load(self, *indices: expr.Index) -> Expr:
+        return expr.load(self.buffer, self.offset(indices))
+
+    @property
+    def is_row_major(self) -> bool:
+        order = [i for i in self.order if not sizes.same(self.shape[i], 1)]
+        return not self.strides and order == sorted(order)
+
 
 class Inliner(Translator):
     """An inliner builds the formula of `root`. It loads tensors in `memory` and inlines others."""
@@ -43,6 +51,7 @@ class Inliner(Translator):
         super().__init__(analyzer_over(self.axes))
         self.reduction: Reduction | None = None
         self.reduced: te.Tensor | None = None
+        self.reduced_at: list[Expr] = []
         self._total: Expr | None = None
         indices = [expr.index(0) if axis.is_single else axis.var for axis in self.axes]
         self.value = self.scoped(lambda: self._expand(root, indices))
@@ -64,7 +73,7 @@ class Inliner(Translator):
             return self.translate(tensors.body_of(tensor), values)
         # Storage is planned so that a formula reads one element of one reduction, however often.
         if self._total is None:
-            self._total = self._reduce(tensor, values)
+            self._total, self.reduced_at = self._reduce(tensor, values), indices
         return self._total
 
     def _reduce(self, tensor: te.Tensor, values: Values) -> Expr:

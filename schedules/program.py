@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from tvm import te
 from tvm.tirx import Var
@@ -14,7 +15,7 @@ from schedules.inline import Inliner, Memory
 from schedules.loops import Phase
 from schedules.nest import Axis, Nest, split_at_divisions
 from schedules.storage import plan_storage
-from topi_ext import expr, tensors
+from topi_ext import expr, packed, primitives, sizes, tensors
 from topi_ext.sizes import Extent
 from topi_ext.transform import shape_of
 
@@ -48,6 +49,8 @@ class Program:
     nests: list[Nest]
     read_later: frozenset[Var] = frozenset()
     """These buffers must be stored whole, as the outputs are, for nests that run afterwards."""
+    products: Mapping[Var, tuple[dict[str, Any], dict[str, Memory]]] = field(default_factory=dict)
+    """The nests of these buffers multiply by a packed matrix, of this type and these operands."""
 
     def unchanging(self) -> set[Var]:
         """Return the constants, and the buffers that are computed from constants alone."""
@@ -96,6 +99,7 @@ def to_nests(
     while True:
         memory = dict(given)
         nests: list[Nest] = []
+        products: dict[Var, Any] = {}
         storage = plan_storage(outputs, forced, for_gpu=for_gpu)
         for tensor in storage.stored:
             name = tensors.key(tensor)
@@ -103,6 +107,16 @@ def to_nests(
                 memory[name] = placed.get(name) or allocate("empty", tensor)
                 continue
             formula = Inliner(tensor, memory, storage.mentions)
+            reduced = formula.reduced
+            if reduced is not None and (product := _product(reduced, memory)):
+                if not _is_in_step(formula, reduced):
+                    forced.add(tensors.key(reduced))
+                    break
+                memory[name] = at = allocate(f"t{len(nests)}", tensor)
+                offset, axes = at.offset([axis.var for axis in formula.axes]), tuple(formula.axes)
+                nests.append(Nest(axes, at.buffer, offset, formula.value, formula.reduction))
+                products[at.buffer] = product
+                continue
             if name in row_major:
                 fastest = None
             elif name in storage.summed_axis and tensors.is_view(tensor):
@@ -112,12 +126,32 @@ def to_nests(
             order = sorted(range(tensor.ndim), key=lambda i: i == fastest)
             memory[name] = at = placed.get(name) or allocate(f"t{len(nests)}", tensor, order)
             nests.append(_nest(formula, at))
-            reduced = formula.reduced
             if reduced is not None and tensors.key(reduced) != name and _is_scrambled(nests[-1]):
                 forced.add(tensors.key(reduced))
                 break
         else:
-            return Program(inputs, [memory[tensors.key(t)] for t in outputs], constants, nests)
+            results = [memory[tensors.key(t)] for t in outputs]
+            return Program(inputs, results, constants, nests, products=products)
+
+
+def _product(
+    tensor: te.Tensor, memory: Mapping[tensors.Key, Memory]
+) -> tuple[dict[str, Any], dict[str, Memory]] | None:
+    """Return the type and the operands of a product with a packed matrix, if they are row-major."""
+    if not (found := primitives.match(tensor)) or found.name != packed.MATMUL:
+        return None
+    given = {role: memory.get(tensors.key(x)) for role, x in found.operands.items()}
+    operands = {role: x for role, x in given.items() if x and x.is_row_major}
+    return (found.parameters, operands) if len(operands) == len(given) else None
+
+
+def _is_in_step(formula: Inliner, reduced: te.Tensor) -> bool:
+    """Return whether each element of a formula reads the same element of its reduction."""
+    triples = zip(formula.axes, formula.reduced_at, shape_of(reduced), strict=False)
+    return len(formula.axes) == reduced.ndim and all(
+        sizes.same(axis.extent, extent) and (axis.is_single or at.same_as(axis.var))
+        for axis, at, extent in triples
+    )
 
 
 def _nest(formula: Inliner, at: Memory) -> Nest:

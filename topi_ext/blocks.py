@@ -1,30 +1,38 @@
-"""These are GGUF's block-quantised formats. Each is a formula for one element of a block."""
+"""These are the formats that files store weights in. Each is read as the formulas of a Matrix."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvm import te, tirx
 from tvm.tirx import Expr, Select
 
-from topi_ext import transform
+from topi_ext import expr, narrow, packed, transform
 from topi_ext.expr import Index
+from topi_ext.packed import RUN, Matrix, WeightType, integer
 from topi_ext.sizes import Extent
 
 Byte = Callable[[Index], Expr]
 """This reads the byte at an offset in a block, as an int32."""
+Formula = Callable[[Byte, Expr], Expr]
 
 
 class Format(NamedTuple):
+    """This is one of GGUF's. The formulas take a position among a block's elements or scales."""
+
     elements: int
     size: int
     """A block has this many bytes."""
-    decode: Callable[[Byte, Expr], Expr]
+    type: WeightType
+    code: Formula
+    scale: Formula
+    minimum: Formula | None = None
 
 
 def _field(value: Expr, start: Index, bits: int) -> Expr:
-    return value >> transform.size(start).astype("int32") & tirx.const((1 << bits) - 1, "int32")
+    return value >> integer(start) & integer((1 << bits) - 1)
 
 
 def _half(byte: Byte, at: int) -> Expr:
@@ -32,55 +40,62 @@ def _half(byte: Byte, at: int) -> Expr:
     return tirx.reinterpret("float16", bits).astype("float32")
 
 
-def _signed(value: Expr) -> Expr:
-    return (value ^ tirx.const(128, "int32")) - 128
-
-
 def _times(scale: Expr, code: Expr) -> Expr:
     return tirx.Mul(scale, code.astype("float32"))
 
 
 def _simple(bits: int, has_minimum: bool) -> Format:
-    """A block of 32 has a scale, perhaps a minimum, perhaps each fifth bit, and then nibbles."""
+    """A block of 32 has a scale, perhaps a minimum, perhaps each fifth bit, and then the codes."""
     fifths = 2 + 2 * has_minimum
-    nibbles = fifths + 4 * (bits - 4)
+    codes = fifths + 4 * (bits == 5)
 
-    def decode(byte: Byte, i: Expr) -> Expr:
-        code = _field(byte(nibbles + i % 16), i // 16 * 4, 4)
-        code += _field(byte(fifths + i // 8), i % 8, 1) * 16 if bits == 5 else 0
-        if has_minimum:
-            return tirx.Add(_times(_half(byte, 0), code), _half(byte, 2))
-        return _times(_half(byte, 0), code - (1 << bits - 1))
+    def code(byte: Byte, i: Expr) -> Expr:
+        if bits == 8:
+            return byte(codes + i) ^ integer(128)
+        fifth = _field(byte(fifths + i // 8), i % 8, 1) * 16 if bits == 5 else 0
+        return _field(byte(codes + i % 16), i // 16 * 4, 4) + fifth
 
-    return Format(32, nibbles + 16, decode)
+    kind = WeightType(bits, zero=1 << bits - 1)
+    form = Format(32, fifths + 4 * bits, kind, code, lambda byte, _: _half(byte, 0))
+    kind = WeightType(bits, minima="float16")
+    return form._replace(type=kind, minimum=lambda byte, _: _half(byte, 2)) if has_minimum else form
 
 
 def _grouped(bits: int) -> Format:
     """A block of 256 has two scales, and for each 32 a factor and a minimum of 6 bits."""
     nibbles = 16 + 32 * (bits - 4)
 
-    def decode(byte: Byte, i: Expr) -> Expr:
+    def code(byte: Byte, i: Expr) -> Expr:
         group, at = i // 32, i % 32
+        fifth = _field(byte(16 + at), group, 1) * 16 if bits == 5 else 0
+        return _field(byte(nibbles + group // 2 * 32 + at), group % 2 * 4, 4) + fifth
 
-        def six_bits(side: int) -> Expr:
+    def factor(side: int) -> Formula:
+        def formula(byte: Byte, group: Expr) -> Expr:
             first = byte(4 + 4 * side + group % 4)
             later = _field(byte(12 + group % 4), 4 * side, 4) + _field(first, 6, 2) * 16
-            return Select(group < 4, _field(first, 0, 6), later)
+            six_bits = Select(group < 4, _field(first, 0, 6), later)
+            return _times(_half(byte, 2 * side), six_bits * (1 - 2 * side))
 
-        code = _field(byte(nibbles + group // 2 * 32 + at), group % 2 * 4, 4)
-        code += _field(byte(16 + at), group, 1) * 16 if bits == 5 else 0
-        scale, minimum = (_times(_half(byte, 2 * side), six_bits(side)) for side in range(2))
-        return tirx.Sub(_times(scale, code), minimum)
+        return formula
 
-    return Format(256, nibbles + 128, decode)
+    return Format(
+        256, nibbles + 128, WeightType(bits, minima="float16"), code, *map(factor, (0, 1))
+    )
 
 
-def _six_bits(byte: Byte, i: Expr) -> Expr:
+def _six_bits() -> Format:
     """A block of 256 has the low nibbles, the high pairs of bits, a factor for each 16, a scale."""
-    half, within = i // 128, i % 128
-    low = _field(byte(half * 64 + within % 64), within // 64 * 4, 4)
-    high = _field(byte(128 + half * 32 + within % 32), within // 32 * 2, 2)
-    return _times(_times(_half(byte, 208), _signed(byte(192 + i // 16))), low + high * 16 - 32)
+
+    def code(byte: Byte, i: Expr) -> Expr:
+        half, within = i // 128, i % 128
+        low = _field(byte(half * 64 + within % 64), within // 64 * 4, 4)
+        return low + _field(byte(128 + half * 32 + within % 32), within // 32 * 2, 2) * 16
+
+    def scale(byte: Byte, group: Expr) -> Expr:
+        return _times(_half(byte, 208), packed.signed_byte(byte(192 + group), 0))
+
+    return Format(256, 210, WeightType(6, block=16, zero=32), code, scale)
 
 
 FORMATS = {
@@ -88,19 +103,94 @@ FORMATS = {
     "q4_1": _simple(4, True),
     "q5_0": _simple(5, False),
     "q5_1": _simple(5, True),
-    "q8_0": Format(32, 34, lambda byte, i: _times(_half(byte, 0), _signed(byte(2 + i)))),
+    "q8_0": _simple(8, False),
     "q4_k": _grouped(4),
     "q5_k": _grouped(5),
-    "q6_k": Format(256, 210, _six_bits),
+    "q6_k": _six_bits(),
 }
 
 
+def from_gguf(x: te.Tensor, form: Format, shape: tuple[int, int]) -> Matrix:
+    """Return the matrix whose blocks lie end to end in a vector of bytes."""
+
+    def read(formula: Formula, count: int) -> packed.Read:
+        def element(row: Expr, at: Expr) -> Expr:
+            start = (row * (shape[1] // form.elements) + at // count) * form.size
+            return formula(lambda i: x(start + i).astype("int32"), at % count)
+
+        return element
+
+    scales = form.elements // form.type.block
+    minimum = read(form.minimum, scales) if form.minimum else None
+    return Matrix(
+        form.type, shape, read(form.code, form.elements), read(form.scale, scales), minimum
+    )
+
+
 def dequantise(x: te.Tensor, form: Format, shape: Sequence[Extent]) -> te.Tensor:
-    """Return the float32 tensor whose blocks lie end to end in a vector of bytes."""
+    """Return the float32 tensor of a vector of GGUF's blocks."""
+    matrix = from_gguf(x, form, (math.prod(shape[:-1]), shape[-1]))
 
     def element(*at: Expr) -> Expr:
-        flat = transform.flat_index(at, shape)
-        start = flat // form.elements * form.size
-        return form.decode(lambda i: x(start + i).astype("int32"), flat % form.elements)
+        assert matrix.scale is not None
+        row, block = transform.flat_index(at[:-1], shape[:-1]), at[-1] // form.type.block
+        value = _times(matrix.scale(row, block), matrix.code(row, at[-1]) - form.type.zero)
+        return tirx.Add(value, matrix.minimum(row, block)) if matrix.minimum else value
 
     return transform.compute(shape, element, "dequantised")
+
+
+def from_nbits(
+    kind: WeightType, shape: tuple[int, int], codes: te.Tensor, scales: te.Tensor, *zeros: te.Tensor
+) -> Matrix:
+    """Return the matrix of ONNX Runtime's MatMulNBits. Its tensors have a row for each output."""
+
+    def field(x: te.Tensor, row: Expr, at: Expr) -> Expr:
+        each = 8 // kind.bits
+        return _field(x(row, at // each).astype("int32"), at % each * kind.bits, kind.bits)
+
+    def minimum(*at: Expr) -> Expr:
+        zero = field(zeros[0], *at) if str(zeros[0].dtype.dtype) == "uint8" else zeros[0](*at)
+        return _times(tirx.Mul(scales(*at).astype("float32"), tirx.const(-1, "float32")), zero)
+
+    return Matrix(kind, shape, lambda *at: field(codes, *at), scales, minimum if zeros else None)
+
+
+def from_floats(x: te.Tensor, kind: WeightType) -> Matrix:
+    """Return a matrix of floats as it is. Those of bfloat16 are given as their bits."""
+
+    def code(*at: Expr) -> Expr:
+        return tirx.reinterpret("uint16" if kind.bits == 16 else "int32", x(*at)).astype("int32")
+
+    outputs, inputs = transform.shape_of(x)
+    return Matrix(kind, (outputs, inputs), code)
+
+
+def quantised(x: te.Tensor, dtype: str, bits: int) -> list[te.Tensor]:
+    """Return codes and scales for a matrix of whole runs. A run's largest weight gets code 0."""
+    (outputs, inputs), zero, k = transform.shape_of(x), 1 << bits - 1, transform.reduce_axis(RUN)
+
+    def weight(*at: Expr) -> Expr:
+        return narrow.decode(x(*at), dtype) if dtype == "bfloat16" else x(*at).astype("float32")
+
+    def turned(row: Expr, run: Expr) -> Expr:
+        """With the sign as the last bit, the largest integer is the weight of largest size."""
+        word = tirx.reinterpret("uint32", weight(row, run * RUN + k.var))
+        return te.max(word << tirx.const(1, "uint32") | word >> tirx.const(31, "uint32"), k)
+
+    def scale(word: Expr) -> Expr:
+        word = word >> tirx.const(1, "uint32") | word << tirx.const(31, "uint32")
+        peak = tirx.reinterpret("float32", word)
+        return tirx.Mul(peak, tirx.const(-1 / zero, "float32")).astype("float16")
+
+    def inverse(scale: Expr) -> Expr:
+        scale, one = scale.astype("float32"), tirx.const(1, "float32")
+        return Select(packed.magnitude(scale) > 0, tirx.Div(one, scale), one)
+
+    def code(row: Expr, at: Expr) -> Expr:
+        nearest = packed.nearest(tirx.Mul(weight(row, at), inverses(row, at // RUN)))
+        return tirx.max(tirx.min(nearest + zero, 2 * zero - 1), 0).astype("uint8")
+
+    peaks = transform.compute((outputs, expr.ceil_div(inputs, RUN)), turned, "peaks")
+    inverses = transform.elementwise(inverse, scales := transform.elementwise(scale, peaks))
+    return [transform.compute((outputs, inputs), code, "codes"), scales]

@@ -20,7 +20,7 @@ from tvmsched.errors import (
 )
 
 if TYPE_CHECKING:
-    from tvmsched import builder, eager, partition, relay, tc, te, tune
+    from tvmsched import builder, eager, llm, partition, relay, tc, te, tune
     from tvmsched.api import compile, load
     from tvmsched.frontends.custom import register_op
     from tvmsched.frontends.operators import (
@@ -64,6 +64,7 @@ __all__ = [
     "devices",
     "eager",
     "empty",
+    "llm",
     "load",
     "load_module",
     "lower",
@@ -89,7 +90,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("builder", "eager", "partition", "pytorch", "relay", "tc", "te", "tune"):
+    if name in ("builder", "eager", "llm", "partition", "pytorch", "relay", "tc", "te", "tune"):
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names.split():

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from tvm import te
 from tvm.tirx import Var
 
+from schedules import primitives
+from schedules.cached import Attention
 from schedules.contractions import match
-from schedules.cpu import contraction, generic, opaque, rolling, rows, winograd
+from schedules.cpu import cached, contraction, generic, opaque, packed, rolling, rows, winograd
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
 from schedules.nest import contractions_last, merge_contiguous
 from schedules.program import Argument, Program, Scheduled, allocate, to_nests
 from topi_ext import expr, tensors
+from topi_ext.cached import ATTENTION, Heads
+from topi_ext.packed import ROUNDING
 
 
 def schedule(
@@ -34,8 +39,19 @@ def schedule(
         inputs = [allocate(f"in{i}", each.tensor) for i, each in enumerate(arguments)]
         results = [allocate(f"out{i}", tensor) for i, tensor in enumerate(outputs)]
         return Scheduled(inputs, results, [opaque.schedule(arguments, outputs, inputs + results)])
+    own: dict[str, primitives.Schedule] = {
+        ROUNDING: lambda given, out, how: [packed.rounding(given, out, **how)],
+        ATTENTION: lambda given, out, how: cached.schedule(
+            Attention(Heads(**how), given, out), cpu
+        ),
+    }
+    if made := primitives.whole(arguments, outputs, own):
+        return made
     program = to_nests(arguments, outputs, free_layout=free_layout, pack_rows=True)
-    return program.scheduled(phases(program, cpu, exact=exact))
+    others = functools.partial(phases, cpu=cpu, exact=exact)
+    return program.scheduled(
+        primitives.around_products(program, others, lower_maths, lambda x: [packed.product(x, cpu)])
+    )
 
 
 def phases(

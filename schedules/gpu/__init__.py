@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,8 +10,9 @@ from tvm import te
 from tvm.tirx import Var
 
 import schedules.cpu
-from schedules import ieee, knobs
-from schedules.gpu import attention, contraction, direct, generic, rows
+from schedules import ieee, knobs, primitives
+from schedules.cached import Attention
+from schedules.gpu import attention, cached, contraction, direct, generic, packed, rows
 from schedules.gpu.intrinsics import rounded
 from schedules.hardware import Cpu, Gpu
 from schedules.loops import Phase
@@ -19,6 +21,7 @@ from schedules.packing import repack
 from schedules.partial import in_parts
 from schedules.program import Argument, Program, Scheduled, to_nests
 from topi_ext import expr
+from topi_ext.cached import ATTENTION, Heads
 
 # A kernel is made of at most this many nests.
 _LONGEST_RUN = 12
@@ -40,8 +43,16 @@ def schedule(
     Unless `exact`, attention skips what a causal mask hides, even a NaN. Contractions of float32
     may round their factors to `precision`.
     """
+    own: dict[str, primitives.Schedule] = {
+        ATTENTION: lambda given, out, how: cached.schedule(Attention(Heads(**how), given, out), gpu)
+    }
+    if made := primitives.whole(arguments, outputs, own):
+        return made
     program = to_nests(arguments, outputs, free_layout=free_layout, for_gpu=not gpu.is_cpu)
-    return program.scheduled(phases(program, gpu, host, exact=exact, precision=precision))
+    others = functools.partial(phases, gpu=gpu, host=host, exact=exact, precision=precision)
+    made_exact = functools.partial(ieee.exact_nest, native=lambda x: rounded(x, gpu.kind))
+    product = functools.partial(packed.schedule, gpu=gpu)
+    return program.scheduled(primitives.around_products(program, others, made_exact, product))
 
 
 def phases(
@@ -132,6 +143,6 @@ class _Chooser:
             if may_share and knobs.choose("block_per_output", is_shared, (False, True)):
                 made.append(rows.alone(part, gpu))
             else:
-                packed, packings = repack(part, constants)
-                made += [*self.on_host(packings), generic.schedule(packed, gpu)]
+                repacked, packings = repack(part, constants)
+                made += [*self.on_host(packings), generic.schedule(repacked, gpu)]
         return made

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tvmsched import __version__
-from tvmsched.cli import commands
+from tvmsched.cli import commands, generate
 from tvmsched.compiler import background
 from tvmsched.errors import Error
 
@@ -51,18 +51,9 @@ def _warn(message: object, *_: object, **__: object) -> None:
 def _parser() -> argparse.ArgumentParser:
     reports = _Parser(add_help=False)
     reports.add_argument("--json", action="store_true", help="print the report as JSON")
-    model = _Parser(add_help=False, parents=[reports])
-    model.add_argument("model", type=Path, help="an ONNX file, or a model saved by `compile`")
-    model.add_argument(
-        "--shape",
-        type=_shape,
-        action="append",
-        default=[],
-        metavar="NAME=1,3,224,224",
-        help="fix an input that has a dynamic shape; may be repeated",
-    )
-    model.add_argument("--threads", type=int, help="default: every usable core")
-    model.add_argument("--devices", metavar="cuda:0,cpu", help="those that it may use; or auto")
+    placing = _Parser(add_help=False, parents=[reports])
+    placing.add_argument("--threads", type=int, help="default: every usable core")
+    placing.add_argument("--devices", metavar="cuda:0,cpu", help="those that it may use; or auto")
     for option, form, example, about in (
         ("--pin", "PATTERN=DEVICE", "op:Conv=cuda:0", "a glob on node names, or op: and a type"),
         (
@@ -72,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
             "a budget for weights, activations and scratch",
         ),
     ):
-        model.add_argument(
+        placing.add_argument(
             option,
             type=functools.partial(_pair, example),
             action="append",
@@ -80,17 +71,27 @@ def _parser() -> argparse.ArgumentParser:
             metavar=form,
             help=f"{about}; may be repeated, and the last match wins",
         )
-    model.add_argument("--placement", type=Path, metavar="FILE", help="pins, as `plan -o` writes")
-    model.add_argument(
+    placing.add_argument("--placement", type=Path, metavar="FILE", help="pins, as `plan -o` writes")
+    placing.add_argument(
         "--fallback", metavar="DEVICE", help="takes what a device can't do; default: cpu; or none"
     )
-    model.add_argument("--measure", action="store_true", help="place by timing, not by estimates")
-    model.add_argument("--exact", action="store_true", help="use no Winograd convolutions")
-    model.add_argument(
+    placing.add_argument("--measure", action="store_true", help="place by timing, not by estimates")
+    placing.add_argument("--exact", action="store_true", help="use no Winograd convolutions")
+    placing.add_argument(
         "--precision", metavar="TYPE", help="let tensor cores round to float16, bfloat16 or tf32"
     )
-    model.add_argument("--tuning", type=Path, metavar="FILE", help="a log that `tune` wrote")
-    model.add_argument("--costs", type=Path, metavar="FILE", help="a cost table to place by")
+    placing.add_argument("--tuning", type=Path, metavar="FILE", help="a log that `tune` wrote")
+    placing.add_argument("--costs", type=Path, metavar="FILE", help="a cost table to place by")
+    model = _Parser(add_help=False, parents=[placing])
+    model.add_argument("model", type=Path, help="an ONNX file, or a model saved by `compile`")
+    model.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="fix an input that has a dynamic shape; may be repeated",
+    )
     inputs = _Parser(add_help=False, parents=[model])
     inputs.add_argument(
         "inputs",
@@ -110,12 +111,14 @@ def _parser() -> argparse.ArgumentParser:
         ("plan", commands.plan, model),
         ("compile", commands.compile_, model),
         ("tune", commands.tune, inputs),
+        ("generate", generate.generate, placing),
         ("serve", commands.serve, reports),
         ("devices", commands.devices, reports),
     ):
         summary = action.__doc__
         added[name] = choices.add_parser(name, parents=[parent], help=summary, description=summary)
         added[name].set_defaults(action=action)
+    generate.add_arguments(added["generate"])
     added["run"].add_argument(
         "-o",
         "--output",

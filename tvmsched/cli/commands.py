@@ -8,6 +8,7 @@ import time
 import timeit
 import warnings
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,12 @@ from tvmsched.partition import request
 from tvmsched.runtime import devices as runtime_devices
 from tvmsched.runtime.formats import archive, saved
 from tvmsched.runtime.host import cpu
-from tvmsched.runtime.plan import Plan, signature
+from tvmsched.runtime.plan import Origin, Plan, signature
 
 _TOLERANCE = 1e-4
 
 
-def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
+def placing_of(options: Namespace, nodes: Sequence[Origin]) -> dict[str, Any]:
     """Return what the command line says of devices. The rest stays as it was saved."""
     given: dict[str, Any] = {}
     if options.devices is not None:
@@ -42,7 +43,7 @@ def _placing(options: Namespace, source: saved.Source) -> dict[str, Any]:
     given |= {name: value for name, value in extras.items() if value}
     if options.placement or options.pin:
         given["pin"] = {}
-        for pattern, device in (*request.read_pins(options.placement, source.nodes), *options.pin):
+        for pattern, device in (*request.read_pins(options.placement, nodes), *options.pin):
             given["pin"].pop(pattern, None)  # the last one counts, and in its own place
             given["pin"][pattern] = device
     return given
@@ -59,7 +60,7 @@ def _opened(options: Namespace, **placing: Any) -> Model:
         source, plans = saved.load(options.model)
     else:
         source, plans = driver.read(options.model), []
-    placing = _placing(options, source) | placing
+    placing = placing_of(options, source.nodes) | placing
     return api.prepare(source, plans, dict(options.shape), options.threads, _log_compile, **placing)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from schedules import hardware
 from tvmsched.codegen import cache
-from tvmsched.compiler import progress, startup
+from tvmsched.compiler import decoding, progress, startup
 from tvmsched.errors import ModelError, NodeError, UnsupportedError
 from tvmsched.frontends import custom
 from tvmsched.model import Declared
@@ -119,6 +119,19 @@ def compiler(
         raise ModelError(f"{source.name} holds a {source.language} model: upgrade tvmsched")
 
     def compile_for(call: CallSignature, placer: Placer, is_usable: Callable[[Plan], bool]) -> Plan:
+        is_placed = placer.constraints.request.budgets or (speeds and placer.priced())
+        if source.decoding and is_placed:
+            return decoding.plan_for(
+                source, call, lambda x, regime: compiled(x, placer, lambda _: True, regime)
+            )
+        return compiled(call, placer, is_usable, None)
+
+    def compiled(
+        call: CallSignature,
+        placer: Placer,
+        is_usable: Callable[[Plan], bool],
+        regime: decoding.Regime | None,
+    ) -> Plan:
         constraints, request = placer.constraints, placer.constraints.request
         shapes = None if call.subgraph else call.shapes
         prices = _prices(placer, speeds, shapes) if speeds else {}
@@ -133,7 +146,7 @@ def compiler(
         # The weights' values don't affect the code, and the program holds their types.
         model = source.language, source.inputs, source.state, call.subgraph
         placing = call.for_stream, machine, prices, constraints.key, faults, source.nodes
-        family = cache.key(source.program, *model, cpu, *placing)
+        family = cache.key(source.program, *model, cpu, *placing, regime)
         # Nothing tells whether a user's function is the same as before. Its kernels are still kept.
         is_cached = not custom.is_among(node.operator for node in source.nodes)
         for variant in (*range(_MOST_VARIANTS * is_general), call):
@@ -155,7 +168,9 @@ def compiler(
 
                 with assuming():
                     graph = _to_graph(source, call, is_general)
-                    plan = build_plan(name, graph, cpu, placer, prices, call.for_stream, report)
+                    plan = build_plan(
+                        name, graph, cpu, placer, prices, call.for_stream, report, regime
+                    )
         except (NodeError, UnsupportedError) as error:
             raise type(error)(f"{source.name}: {error}") from None
         plan = replace(plan, for_stream=call.for_stream)

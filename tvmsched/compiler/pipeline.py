@@ -27,16 +27,18 @@ from schedules.hardware import Cpu, Gpu
 from topi_ext import sizes
 from tvmsched.codegen import llvm, runner
 from tvmsched.compiler import background
+from tvmsched.compiler.decoding import Regime
 from tvmsched.compiler.objects import Objects
+from tvmsched.compiler.pieces import at_once_of, pieces_of
 from tvmsched.compiler.planner import Cache, Function, Planner
 from tvmsched.compiler.progress import Progress
 from tvmsched.errors import DeviceError, UnsupportedError, reason
 from tvmsched.graph.graph import Graph, dtype_of
 from tvmsched.graph.operators import Dataflow, Kind, Operator, Value, to_dataflow
 from tvmsched.graph.passes.batch_norm import fold_batch_norm
-from tvmsched.graph.passes.fusion import AtOnce, Kernel, fuse
+from tvmsched.graph.passes.fusion import Kernel, fuse
 from tvmsched.graph.passes.linearise import Instruction, Line, Marker, Store, linearise
-from tvmsched.partition.automatic import Decision, Optimiser, Piece
+from tvmsched.partition.automatic import Decision, Optimiser
 from tvmsched.partition.costs import Speed
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.host import cpu as host
@@ -48,8 +50,6 @@ _Analyse = Callable[[Callable[[Origin], object]], Dataflow]
 
 # Other operations take about this many times longer than a contraction's.
 _SLOWER = 4
-# State that grows is placed as if it were this many times larger, which it soon is.
-_GROWTH = 64
 
 
 def build_plan(
@@ -60,6 +60,7 @@ def build_plan(
     speeds: Mapping[str, Speed],
     for_stream: bool,
     progress: Progress,
+    regime: Regime | None = None,
 ) -> Plan:
     """Return the plan. `speeds` has the devices that some node must choose between.
 
@@ -70,7 +71,8 @@ def build_plan(
     workers = ThreadPoolExecutor(min(host.usable_cores(), background.MOST_THREADS))
     try:
         code = workers.submit(runner.compile_runner, cpu.isa)
-        plan = _placed(graph, cpu, placer, speeds, for_stream).compiled(name, workers, progress)
+        draft = _placed(graph, cpu, placer, speeds, for_stream, regime)
+        plan = draft.compiled(name, workers, progress)
         locks.TVM.give_way(code.exception)
         return replace(plan, runner=code.result())
     finally:
@@ -78,25 +80,45 @@ def build_plan(
 
 
 def _placed(
-    graph: Graph, cpu: Cpu, placer: Placer, speeds: Mapping[str, Speed], for_stream: bool
+    graph: Graph,
+    cpu: Cpu,
+    placer: Placer,
+    speeds: Mapping[str, Speed],
+    for_stream: bool,
+    regime: Regime | None,
 ) -> _Draft:
     analyse = _analyser(graph)
     flow, placer = _supported(analyse, placer)
     budgets, cache = placer.constraints.request.budgets, Cache()
     if not (speeds or budgets):
         return _Draft(graph, flow, Decision(placer, []), cpu, cache)
-    optimiser = Optimiser(_pieces(graph, flow, placer), placer, speeds)
-    doubled = False
-    while True:
-        decision = optimiser.decide(for_stream=for_stream)
-        flow = analyse(decision.placer.device_of)
-        needs = _Draft(graph, flow, decision, cpu, cache).footprints(doubled) if budgets else {}
-        if not (over := [device for device, size in needs.items() if size > budgets[device]]):
-            return _Draft(graph, flow, decision, cpu, cache)
-        # State that has outgrown a budget gets room to double, or each step would be placed anew.
-        was_doubled, doubled = doubled, bool(graph.state) and all(map(optimiser.movable, over))
-        for device in over if doubled or not was_doubled else ():
-            optimiser.tighten(device, needs[device])
+    pieces, peak = pieces_of(graph, flow, placer), regime.peak if regime else graph.example
+
+    def draft(decision: Decision) -> _Draft:
+        return _Draft(graph, analyse(decision.placer.device_of), decision, cpu, cache)
+
+    def fitted(optimiser: Optimiser, *, keeps_room: bool = False) -> Decision:
+        doubled = False
+        while True:
+            decision = optimiser.decide(for_stream=for_stream)
+            needs = draft(decision).footprints(peak, doubled) if budgets else {}
+            needs = {k: x + optimiser.room_to_ship(k) * keeps_room for k, x in needs.items()}
+            if not (over := [device for device, size in needs.items() if size > budgets[device]]):
+                return decision
+            # State that has outgrown a budget gets room to double, or each step would be placed anew.
+            grows = bool(graph.state) and not regime
+            was_doubled, doubled = doubled, grows and all(map(optimiser.movable, over))
+            for device in over if doubled or not was_doubled else ():
+                optimiser.tighten(device, needs[device])
+
+    if not regime:
+        return draft(fitted(Optimiser(pieces, placer, speeds)))
+    if (homes := regime.homes) is None:
+        decision = fitted(first := Optimiser(pieces, placer, speeds), keeps_room=True)
+        if not first.could_gain_by_shipping():
+            return draft(decision)
+        homes = {node: decision.placer.device_of(node) for x in pieces for node in x.origins}
+    return draft(fitted(Optimiser(pieces, placer, speeds, homes)))
 
 
 def _analyser(graph: Graph) -> _Analyse:
@@ -139,49 +161,6 @@ def _refusal(operator: Operator, gpu: Gpu) -> str | None:
     return next((f"does not support {dtype}" for dtype in gpu.lacks if dtype in dtypes), None)
 
 
-def _at_once(placer: Placer, options: Mapping[Operator, Sequence[str]]) -> AtOnce:
-    processor = placer.constraints.machine.processor
-    return lambda a, b: len({processor(x) for x in (*options[a], *options[b])}) > 1
-
-
-def _pieces(graph: Graph, flow: Dataflow, placer: Placer) -> list[Piece]:
-    """Return the inputs, and then the kernels that operators of the same options fuse into."""
-    choices = {operator: placer.choose(operator.origins[0]) for operator in flow.computed()}
-    # State is neither brought from the host nor returned to it.
-    resident = {update.input for update in graph.state.values()}
-    named = zip(graph.input_names, flow.inputs, strict=True)
-    pieces = [Piece(sizes.example(x.nbytes) * (name not in resident)) for name, x in named]
-    returned = {
-        x
-        for name, x in zip(graph.output_names, flow.results, strict=False)
-        if name not in graph.state
-    }
-    returned.update(flow.results[len(graph.outputs) :])
-    makers = {value: i for i, value in enumerate(flow.inputs)}
-    labels = {operator: (x.options, x.is_pinned) for operator, x in choices.items()}
-    at_once = _at_once(placer, {operator: x.options for operator, x in choices.items()})
-    for each, within in linearise(flow, lambda body: fuse(body, labels, at_once)).items():
-        if not isinstance(each, Kernel):
-            pairs = {each.variable: each.source} if isinstance(each, Store) else each.defines
-            makers |= {value: makers[source] for value, source in pairs.items() if source in makers}
-        elif each.anchor in choices:
-            repeats = math.prod(x.control.trips for x in within if x.control)
-            piece = Piece(
-                sizes.example(sum(value.nbytes for value in each.results)),
-                each.origins,
-                each.anchor.origins[0],
-                Work(*sizes.examples(each.work)),
-                sum(value.nbytes for value in each.operands if value.constant),
-                [makers[value] for value in each.operands if value in makers],
-                not returned.isdisjoint(each.results),
-                repeats,
-                _GROWTH if each.anchor.extends else repeats,
-            )
-            makers |= dict.fromkeys(each.results, len(pieces))
-            pieces.append(piece)
-    return pieces
-
-
 class _Draft:
     """A draft is a placed graph. It can be asked for its footprints, or for its plan, once."""
 
@@ -191,7 +170,7 @@ class _Draft:
         self._graph, self._flow, self._decision, self._cpu = graph, flow, decision, cpu
         self._placer, self._machine = decision.placer, decision.placer.constraints.machine
         self._devices = {x: self._placer.device_of(x.origins[0]) for x in flow.computed()}
-        at_once = _at_once(self._placer, {x: [device] for x, device in self._devices.items()})
+        at_once = at_once_of(self._placer, {x: [device] for x, device in self._devices.items()})
         self._steps = self._placed(linearise(flow, lambda body: fuse(body, self._devices, at_once)))
         request = self._placer.constraints.request
         self._planner = Planner(flow, self._steps, cpu, self._machine.targets, cache, request)
@@ -252,16 +231,17 @@ class _Draft:
 
     def _schedule(self, kernel: Instruction) -> Sequence[Function]:
         locks.TVM.give_way()
+        ships = not self._decision.shipped.isdisjoint(self._steps[kernel].origins)
         with self._blaming(kernel):
-            return self._planner.add(kernel, self._steps[kernel])
+            return self._planner.add(kernel, self._steps[kernel], ships=ships)
         self._planner.skip(kernel)
         return ()
 
-    def footprints(self, doubled: bool) -> dict[str, int]:
+    def footprints(self, numbers: Sequence[int], doubled: bool) -> dict[str, int]:
         for kernel in self._steps:
             self._schedule(kernel)
         plan, budgets = self._plan({}), self._placer.constraints.request.budgets
-        example = plan.sizing.match(self._graph.example)
+        example = plan.sizing.match(numbers)
         assert example is not None
         needs = self._machine.footprints(plan, example, budgets)
         for x in (x for x in plan.results if doubled and x.extends and x.device in needs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +31,7 @@ from tvmsched.runtime.plan import CONSTANT, HOST, Buffer, Launch, Step, is_cpu
 
 Function = llvm.Function | device_kernels.GpuFunction | device_kernels.RemoteFunction
 
-# A store into a stack reads its row from this.
+# A store into a stack or a cache reads its row from this.
 _ROW = expr.buffer("row", 1, expr.INDEX)
 
 
@@ -96,32 +97,41 @@ class Planner:
             self._stored[value] = _Stored(self._new("input", value.nbytes, position))
             self._distribute(value)
 
-    def add(self, instruction: Instruction, step: Step) -> Sequence[Function]:
-        """Plan an instruction. Its `step` says where it runs and why, and is given launches."""
+    def add(
+        self, instruction: Instruction, step: Step, *, ships: bool = False
+    ) -> Sequence[Function]:
+        """Plan an instruction. Its `step` says where it runs and why, and is given launches.
+
+        If a kernel `ships` its constants, they stay on the host and are copied in for each call.
+        """
         if isinstance(instruction, Kernel):
-            return self._add_kernel(instruction, step)
+            return self._add_kernel(instruction, step, ships)
         if isinstance(instruction, Store):
             return self._add_store(instruction, step)
         self._add_marker(instruction, step)
         return ()
 
-    def _add_kernel(self, kernel: Kernel, step: Step) -> Sequence[Function]:
+    def _add_kernel(self, kernel: Kernel, step: Step, ships: bool) -> Sequence[Function]:
         inputs, outputs = kernel.define()
         homes = [self._home(value) for value in inputs]
         layouts = [(x.order, self.buffers[x.buffer].kind in CONSTANT) for x in homes]
-        start = kernel.anchor.extends and expr.index(kernel.anchor.extends.size)
+        state, row = kernel.anchor.extends, kernel.anchor.start
+        start = state and expr.index(state.size)
+        if state and row:
+            start = expr.load(_ROW, 0) * expr.index(math.prod(state.shape[1:]))
         scheduled, functions, step = self._scheduled_as(
             list(inputs.values()), layouts, outputs, kernel.row_major, start, step
         )
         pairs = zip(inputs, scheduled.inputs, strict=True)
         numbers = {at.buffer: self._near(value, step.device) for value, at in pairs}
+        numbers |= {_ROW: self._near(row, step.device)} if row else {}
         results = list(zip(kernel.results, scheduled.outputs, strict=True))
         for value, at in results:
             if value in self._outputs and is_cpu(step.device) and not value.constant:
                 numbers[at.buffer] = self._output(self._outputs[value])
             elif kernel.anchor.extends:
                 numbers[at.buffer] = self._new("temporary", value.nbytes, device=step.device)
-        self._launch_all(functions, numbers, replace(step, operations=scheduled.operations))
+        self._launch_all(functions, numbers, replace(step, operations=scheduled.operations), ships)
         for value, at in results:
             if at.buffer not in numbers:  # it is empty, so nothing writes it
                 numbers[at.buffer] = self._literal(b"")
@@ -304,10 +314,22 @@ class Planner:
         return path[-1]
 
     def _launch_all(
-        self, functions: Sequence[Function], numbers: dict[Var, int], step: Step
+        self,
+        functions: Sequence[Function],
+        numbers: dict[Var, int],
+        step: Step,
+        ships: bool = False,
     ) -> None:
-        if launches := [x for each in functions for x in self._launch(each, numbers, step.device)]:
-            self.steps.append(replace(step, launches=launches))
+        launches = [x for each in functions for x in self._launch(each, numbers, step.device)]
+        read = dict.fromkeys(b for x in launches for b in x.buffers if ships)
+        copies = {
+            b: self._copy([b, self._new("temporary", x.size, device=step.device)], "of weights")
+            for b in read
+            if (x := self.buffers[b]).kind in CONSTANT
+        }
+        if launches:
+            moved = [replace(x, buffers=[copies.get(b, b) for b in x.buffers]) for x in launches]
+            self.steps.append(replace(step, launches=moved))
 
     def _launch(self, function: Function, numbers: dict[Var, int], device: str) -> list[Launch]:
         """Return a function's launch. One that reads only constants goes to the setup instead."""

@@ -20,7 +20,7 @@ Define = Callable[[Sequence[te.Tensor]], list[te.Tensor]]
 """This is a tensor expression, as a function from its inputs to its outputs."""
 
 
-Body = TypeVar("Body")
+Body, T = TypeVar("Body"), TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class StateUpdate(NamedTuple):
     input: str
     appended: Sequence[relax.Expr] | None = None
     """If the output is that input with more rows after it, these are the tensors of those rows."""
+    start: relax.Expr | None = None
+    """If there is one, the rows go from this row on, over any that the input has there."""
 
 
 @dataclass(frozen=True)
@@ -135,13 +137,17 @@ class GraphBuilder(relax.BlockBuilder):
         self.origins: dict[relax.Var, tuple[Origin, ...]] = {}
         self.expressions = dict(expressions or {})
         self.controls: dict[str, Control[Graph]] = {}
+        self.updates: dict[relax.Expr, tuple[relax.Expr, relax.Expr, relax.Expr]] = {}
+        """Each of these is a cache with rows written into it: the cache, the rows and the start."""
+        self._made: dict[object, Any] = {}
+        self._new: dict[object, Any] = {}
         self._is_converting = False
         self._promised: dict[relax.Var, tuple[np.ndarray, str, Origin]] = {}
 
     @contextlib.contextmanager
     def converting(self, *origins: Origin) -> Iterator[None]:
         self._begin_binding_block()
-        self._is_converting = True
+        self._is_converting, self._new = True, {}
         try:
             yield
         finally:
@@ -151,7 +157,14 @@ class GraphBuilder(relax.BlockBuilder):
             if isinstance(binding.var.ty, relax.TensorType) and binding.var.ty.shape is None:
                 raise ValueError("its shape depends on how dynamic shapes compare")
         self.bindings += bindings
+        self._made |= self._new
         self.origins |= {binding.var: origins for binding in bindings}
+
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        """Return what `make` emits, which an earlier node of this graph may have emitted."""
+        if key not in self._made and key not in self._new:
+            self._new[key] = make()
+        return self._made[key] if key in self._made else self._new[key]
 
     def tidied(self, value: relax.Expr) -> relax.Expr:
         """Return the value with its sizes spelled as they now are, for Relax to compare."""

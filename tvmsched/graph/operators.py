@@ -13,9 +13,18 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, relax, te, tirx
 
-from topi_ext import expr, sizes, tensors, transform
+from topi_ext import cached, expr, packed, primitives, sizes, tensors, transform
 from tvmsched.errors import UnsupportedError, reason
-from tvmsched.graph.graph import Control, Define, Graph, defer_te, dtype_of, placeholder, shape_of
+from tvmsched.graph.graph import (
+    Control,
+    Define,
+    Graph,
+    StateUpdate,
+    defer_te,
+    dtype_of,
+    placeholder,
+    shape_of,
+)
 from tvmsched.runtime.plan import Origin
 from tvmsched.runtime.plan.dtypes import carrier
 
@@ -64,9 +73,19 @@ class Kind(enum.Enum):
     MAP = "computes each element from a few others"
     REDUCTION = "pools or reduces"
     CONTRACTION = "a convolution or matrix product"
+    PACKED = "a product with a packed matrix"
+    PRIMITIVE = "has schedules of its own, so it can't be fused"
     OPAQUE = "written as loops, so it can't be fused"
     WHOLE = "a kernel already, which may have several results"
 
+    @property
+    def is_rigid(self) -> bool:
+        """Return whether the operands must be stored, and row-major."""
+        return self in (Kind.PACKED, Kind.PRIMITIVE, Kind.OPAQUE)
+
+
+CONTRACTING = Kind.CONTRACTION, Kind.PACKED, Kind.PRIMITIVE
+"""These do their arithmetic on tiles in registers."""
 
 # This has each result's shape, type and constancy, and each operator's kind and operations.
 _Analysis = tuple[list[tuple[tuple[sizes.Extent, ...], str, bool]], list[tuple[Kind, sizes.Extent]]]
@@ -84,6 +103,8 @@ class Operator:
     control: Control[Dataflow] | None = None
     extends: Value | None = None
     """If the result is this input with more rows after it, `define` gives only those rows."""
+    start: Value | None = None
+    """If there is one, they go from this row on instead."""
 
 
 @dataclass(frozen=True)
@@ -153,21 +174,23 @@ class _Lowering:
         for binding in reversed(live):
             self.bind(binding)
             if (update := updates.get(binding.var)) and update.appended:
-                self._append(graph.inputs[graph.input_names.index(update.input)], update.appended)
+                self._append(graph.inputs[graph.input_names.index(update.input)], update)
         _check_constants(self.operators)
         inputs, results = (list(map(self.value, each)) for each in (graph.inputs, roots))
         return Dataflow(inputs, self.operators, results)
 
-    def _append(self, state: relax.Var, rows: Sequence[relax.Expr]) -> None:
-        """Have the concatenation that was just added write only its new rows, after the state."""
-        whole, operands = self.operators[-1], list(map(self.value, rows))
+    def _append(self, state: relax.Var, update: StateUpdate) -> None:
+        """Have the operator that was just added write only its new rows, into the state."""
+        whole, operands = self.operators[-1], list(map(self.value, update.appended or ()))
+        start = None if update.start is None else self.value(update.start)
         if not any(operand.constant for operand in operands):  # those would be copied only once
             self.operators[-1] = replace(
                 whole,
-                operands=operands,
-                define=lambda parts: [transform.concatenate(parts, 0)],
+                operands=[*operands, *filter(None, [start])],
+                define=lambda parts: [transform.concatenate(parts[: len(operands)], 0)],
                 kind=Kind.WHOLE,
                 extends=self.value(state),
+                start=start,
             )
 
     def value(self, node: relax.Expr) -> Any:
@@ -267,6 +290,12 @@ def _analysis(outputs: Sequence[te.Tensor], reads_constants: bool, is_fused: boo
     forms = [(transform.shape_of(x), str(x.dtype.dtype), constant) for x in outputs]
     if not tensors.is_pure(outputs):
         return forms, [(Kind.OPAQUE, _SERIAL * sum(math.prod(shape) for shape, *_ in forms))]
+    if found := primitives.match(outputs[0]):
+        if found.name == packed.MATMUL:
+            return forms, [(Kind.PACKED, packed.operations(outputs[0], found))]
+        is_attention = found.name == cached.ATTENTION
+        steps = cached.operations(outputs[0], found) if is_attention else _operations(outputs[0])
+        return forms, [(Kind.PRIMITIVE, steps)]
     if is_fused:
         return forms, [(Kind.WHOLE, sum(map(_operations, outputs)))]
     return forms, [(_kind(x), _operations(x)) for x in outputs]
@@ -279,7 +308,7 @@ def _check_constants(operators: Sequence[Operator]) -> None:
     allowed = _MOST_CONSTANT_STEPS + _STEPS_FOR_EACH_BYTE * sum(x.nbytes for x in weights)
 
     def steps(operator: Operator) -> int:
-        return operator.operations // (_FASTER if operator.kind is Kind.CONTRACTION else 1)
+        return operator.operations // (_FASTER if operator.kind in CONTRACTING else 1)
 
     if (total := sum(map(steps, constant))) > allowed:
         node = max(constant, key=steps).origins[-1]

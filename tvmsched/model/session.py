@@ -193,6 +193,9 @@ class Session:
     def _next(self, slot: _Slot, result: Result) -> _Slot:
         """Return the slot that a state moves to, which has the same memory if it grows in place."""
         name, device, shape = result.replaces, result.device, tuple(result.shape)
+        is_in_place = result.extends and (slot.device, slot.value.shape) == (device, shape)
+        if is_in_place and not arrays.place_of(slot.value)[0].is_stale:
+            return slot
         spec, state = self._specs[name], self._states[name]
         may_grow = (
             result.extends and spec.shape and not isinstance(spec.shape[state.axis or 0], int)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -37,21 +39,32 @@ class Piece:
     repeats: int = 1
     copies: int = 1
     """Its work is expected `repeats` times in a call, and a copy of its output costs this many."""
+    constants: int = 0
+    """Its weights are so many tensors. With none, `weight_bytes` are a cache's."""
+    grows: bool = False
+    """It has more arithmetic in a longer call."""
 
 
 @dataclass(frozen=True)
 class Decision:
     placer: Placer
     remarks: list[str]
+    shipped: frozenset[Origin] = frozenset()
+    """The weights of these nodes are copied to their device in each call."""
 
 
 class Optimiser:
     """The solver's capacities count only weights. `tighten` makes room for the rest."""
 
     def __init__(
-        self, pieces: Sequence[Piece], placer: Placer, speeds: Mapping[str, Speed]
+        self,
+        pieces: Sequence[Piece],
+        placer: Placer,
+        speeds: Mapping[str, Speed],
+        homes: Mapping[Origin, str] | None = None,
     ) -> None:
-        self._pieces, self._placer, self._speeds = pieces, placer, speeds
+        """With `homes`, weights and caches stay there. A budgeted device may have others shipped."""
+        self._pieces, self._placer, self._speeds, self._homes = pieces, placer, speeds, homes
         self._constraints = placer.constraints
         self._budgets = placer.constraints.request.budgets
         self._capacity = dict(self._budgets)
@@ -69,12 +82,60 @@ class Optimiser:
             taken[name] += 1
             self._options.append(placer.choose(piece.anchor).options if piece.origins else (HOST,))
             self._costs.append(self._cost(piece, self._options[-1]))
+        self._sizes = [piece.weight_bytes * (homes is None) for piece in pieces]
         self._barred = {
             (i, device)
             for i, piece in enumerate(pieces)
-            for device, most in self._budgets.items()
-            if piece.weight_bytes + self._in_hand(piece) > most and len(self._costs[i]) > 1
+            for device in self._costs[i]
+            if len(self._costs[i]) > 1 and not self._may_have(i, device)
         }
+
+    def _home(self, piece: Piece) -> str | None:
+        return None if self._homes is None else self._homes.get(piece.anchor, HOST)
+
+    def _ships(self, piece: Piece, device: str) -> bool:
+        is_away = self._home(piece) not in (None, device)
+        return is_away and bool(piece.constants) and device in self._budgets and not is_cpu(device)
+
+    def _may_have(self, i: int, device: str) -> bool:
+        piece = self._pieces[i]
+        if (home := self._home(piece)) == device:
+            return True
+        if home and piece.weight_bytes:
+            is_free = piece.constants and device not in self._budgets
+            if not (is_cpu(home) and (is_free or self._ships(piece, device))):
+                return False
+        return self._sizes[i] + self._in_hand(piece) <= self._room.get(device, math.inf)
+
+    @functools.cached_property
+    def _room(self) -> dict[str, int]:
+        """Return what the weights that have homes leave of each budget."""
+        return {
+            device: most - sum(x.weight_bytes for x in self._pieces if self._home(x) == device)
+            for device, most in self._budgets.items()
+        }
+
+    def _shipping(self, piece: Piece, device: str) -> float:
+        return self._speed(device).copy(piece.weight_bytes // piece.constants) * piece.constants
+
+    def _left_out(self, device: str) -> list[int]:
+        """Return the pieces that a device with a budget could run, if their weights were shipped."""
+        pieces = enumerate(self._pieces if device in self._budgets and not is_cpu(device) else ())
+        able = (i for i, piece in pieces if piece.constants and device in self._options[i])
+        return [i for i in able if is_cpu(self._chosen[i])]
+
+    def room_to_ship(self, device: str) -> int:
+        """Return the room that the last decision must leave, for a prompt's weights to pass through."""
+        sizes = [x.weight_bytes for i in self._left_out(device) if (x := self._pieces[i]).grows]
+        return max(sizes, default=0) if self.movable(device) else 0
+
+    def could_gain_by_shipping(self) -> bool:
+        return any(
+            self._costs[i][device] + self._shipping(self._pieces[i], device)
+            < self._speed(self._chosen[i]).estimate(self._pieces[i].work)
+            for device in self._budgets
+            for i in self._left_out(device)
+        )
 
     def _speed(self, device: str) -> Speed:
         return self._speeds.get(device, _ANY)
@@ -83,7 +144,10 @@ class Optimiser:
         def on(device: str) -> float:
             back = piece.output_bytes * (piece.is_returned and not is_cpu(device))
             speed = self._speed(device)
-            return speed.kernel(piece.origins, piece.work, piece.repeats) + speed.copy(back)
+            shipping = self._shipping(piece, device) if self._ships(piece, device) else 0
+            return (
+                speed.kernel(piece.origins, piece.work, piece.repeats) + speed.copy(back) + shipping
+            )
 
         if not piece.origins:
             return {HOST: 0.0}
@@ -93,8 +157,11 @@ class Optimiser:
         return costs
 
     def _in_hand(self, piece: Piece) -> int:
-        """Return the bytes of the activations that a piece holds at once."""
-        return piece.output_bytes + sum(self._pieces[i].output_bytes for i in piece.inputs)
+        """Return the bytes of the activations, and of shipped weights, that a piece holds at once."""
+        shipped = piece.weight_bytes * bool(piece.constants and is_cpu(self._home(piece) or ""))
+        return (
+            shipped + piece.output_bytes + sum(self._pieces[i].output_bytes for i in piece.inputs)
+        )
 
     def _inertia(self, earlier: str, later: str, cost: float) -> float:
         is_alike = is_cpu(later) or self._constraints.machine.processor(later) == HOST
@@ -112,7 +179,7 @@ class Optimiser:
             far = {d: seconds for d, seconds in copies.items() if not is_cpu(d)}
             is_callers = piece.is_returned or not piece.origins
             reads = [self._names[x] for x in piece.inputs]
-            task = Task(name, costs, piece.weight_bytes, reads, far if is_callers else copies)
+            task = Task(name, costs, self._sizes[i], reads, far if is_callers else copies)
             tasks.append(task if is_callers else replace(task, send=far))
             if piece.anchor in self._constraints.pins:
                 pin[name] = first
@@ -149,7 +216,9 @@ class Optimiser:
             Fault(x, "budget", whys[x], tuple(nodes)) for x, nodes in spilled.items() if nodes
         ]
         placer = Placer(self._constraints, (*self._placer.faults, *faults), decided)
-        return Decision(placer, self._remarks(cautious, serial, bound))
+        pairs = zip(self._pieces, self._chosen, strict=True)
+        shipped = frozenset(piece.anchor for piece, device in pairs if self._ships(piece, device))
+        return Decision(placer, self._remarks(cautious, serial, bound), shipped)
 
     def _why_spilled(self, piece: Piece, device: str, used: float) -> str:
         most, own = self._budgets[device], piece.weight_bytes + self._in_hand(piece)
@@ -164,6 +233,16 @@ class Optimiser:
         own, costs = self._chosen[i], self._costs[i]
         other = min((x for x in self._options[i] if x != own), key=costs.__getitem__)
         gain = costs[other] - costs[own]
+        if self._ships(piece := self._pieces[i], own):
+            return "its weights are shipped, " + (
+                f"and it is still faster than {other} by {duration(gain)}"
+                if gain > 0
+                else "which costs less than moving its operands"
+            )
+        if self._ships(piece, other) and (i, other) not in self._barred and gain > 0:
+            return f"faster than shipping its weights to {other} by {duration(gain)}"
+        if self._homes and piece.weight_bytes and not piece.constants:
+            return "its cache stays here for decoding"
         if gain > _INERTIA * costs[own]:
             return f"faster than {other} by {duration(gain)}"
         size = used.get(other, 0) + self._pieces[i].weight_bytes
@@ -207,7 +286,7 @@ class Optimiser:
         if not movable:
             raise self._no_room(device, needed, [self._pieces[i] for i in there])
         excess, self._needed[device] = needed - self._budgets[device], needed
-        weights, spare = (sum(self._pieces[i].weight_bytes for i in x) for x in (there, movable))
+        weights, spare = (sum(self._sizes[i] for i in x) for x in (there, movable))
         self._tries[device] += 1
         if spare >= excess and self._tries[device] <= _TRIES_AT_WEIGHTS:
             self._capacity[device] = weights - min(spare, excess * self._tries[device])

@@ -7,6 +7,7 @@ an initializer that holds no data. Reading needs no TVM, so a cached model is qu
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import os
 import re
@@ -44,9 +45,9 @@ _OTHER_FILES = {
     (257, b"ustar"): "a tar archive: unpack it, and pass the .onnx file inside",
     (4, b"ORTM"): "in ONNX Runtime's own .ort format: use the .onnx file that it was made from",
     (4, b"TFL3"): "a TensorFlow Lite model: convert it to ONNX",
-    (0, b"GGUF"): "a GGUF file, not ONNX: export the model to ONNX",
+    (0, b"GGUF"): "a GGUF file, not ONNX: open it with tvmsched.llm.load",
     (0, b"\x89HDF"): "an HDF5 file: export the model to ONNX",
-    (8, b'{"'): "a safetensors file, which has only weights: export the model to ONNX",
+    (8, b'{"'): "a safetensors file: export the model to ONNX, or use tvmsched.llm.load",
 }
 
 
@@ -69,6 +70,18 @@ def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
     try:
         _check_nesting([*proto.graph.node, *(x for each in proto.functions for x in each.node)])
         return _Reader(_upgraded(proto, left), left, folder, Spool(spool_folders)).source(name)
+    except ModelError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def in_place(
+    proto: onnx.ModelProto, name: str, folder: Path, data: Mapping[str, Blob] | None = None
+) -> Source:
+    """Read a model whose weights are too large to copy. `data` has some, by initializer."""
+    names = (tensor.name for tensor in proto.graph.initializer)
+    left = {i: data[x] for i, x in enumerate(names) if data and x in data}
+    try:
+        return _Reader(proto, left, folder, Spool([None]), copies=False).source(name)
     except ModelError as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -130,13 +143,20 @@ def _upgraded(proto: onnx.ModelProto, left: dict[int, Blob]) -> onnx.ModelProto:
 
 class _Reader:
     def __init__(
-        self, proto: onnx.ModelProto, left: Mapping[int, Blob], folder: Path | None, spool: Spool
+        self,
+        proto: onnx.ModelProto,
+        left: Mapping[int, Blob],
+        folder: Path | None,
+        spool: Spool,
+        *,
+        copies: bool = True,
     ) -> None:
         """The data of the initializers at the positions in `left` is still in the file."""
         self._left = {x.name: left.get(i) for i, x in enumerate(proto.graph.initializer)}
         self._proto, self._folder, self._spool = proto, folder, spool
         self._program = onnx.ModelProto(ir_version=proto.ir_version)
         self._weights: dict[str, Blob] = {}
+        self._copies, self._open = copies, functools.cache(File.open)
 
     def source(self, name: str) -> Source:
         graph, program = self._proto.graph, self._program.graph
@@ -233,7 +253,9 @@ class _Reader:
             kept.raw_data = data if isinstance(data, bytes) else data.read()
         else:
             kept.data_location = onnx.TensorProto.EXTERNAL
-            self._weights[name] = self._spool.add(data)
+            self._weights[name] = (
+                data if isinstance(data, Blob) and not self._copies else self._spool.add(data)
+            )
 
     def _external(self, name: str, tensor: onnx.TensorProto, size: int) -> Blob:
         if self._folder is None:
@@ -244,7 +266,7 @@ class _Reader:
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"the data of {name!r} is outside the model's folder: {location}")
         offset, length = str(entries.get("offset", 0)), str(entries.get("length", size))
-        file = File.open(self._folder / location)
+        file = self._open(self._folder / location)
         if not offset.isdecimal() or length != str(size) or int(offset) + size > file.size:
             raise ModelError(f"{file.name} doesn't hold all of {name!r}: download it again")
         return Blob(file, int(offset), size)

@@ -163,6 +163,9 @@ class StateImporter(NestingImporter):
             found[state.output] = StateUpdate(
                 state.input, followed.rows if followed and is_appended else None
             )
+            cache, rows, start = self.builder.updates.get(own, (None, None, None))
+            if is_alone and cache is not None and cache.same_as(self.values[state.input]):
+                found[state.output] = StateUpdate(state.input, [rows], start)
         return found
 
     def _convert(self, item: Item, reads: Sequence[str]) -> list[Item]:

@@ -22,9 +22,9 @@ def is_of_data(operator: Operator) -> bool:
 
 def length(run: Sequence[Sequence[Operator]]) -> int:
     """Return how many to join, of up to three kernels that are each the last's only reader."""
-    heavy = (Kind.CONTRACTION, Kind.REDUCTION, Kind.OPAQUE)
+    heavy = (Kind.CONTRACTION, Kind.REDUCTION)
     cores = [[x for x in kernel if x.kind in heavy] for kernel in run]
-    if len(run) < 2 or not all(cores) or any(x.kind is Kind.OPAQUE for each in cores for x in each):
+    if len(run) < 2 or not all(cores) or any(x.kind.is_rigid for each in run for x in each):
         return 1
     first, middle, *last = (each[0] for each in cores)
     if is_of_data(first):

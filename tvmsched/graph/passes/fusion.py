@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from tvm import te
 
 from topi_ext import sizes, tensors, transform
-from tvmsched.graph.operators import Dataflow, Kind, Operator, Value
+from tvmsched.graph.operators import CONTRACTING, Dataflow, Kind, Operator, Value
 from tvmsched.graph.passes import chains
 from tvmsched.runtime.plan import Origin, Work
 
@@ -52,10 +52,11 @@ class Kernel:
 
     @property
     def work(self) -> Work:
-        contractions = sum(x.operations for x in self.operators if x.kind is Kind.CONTRACTION)
+        contractions = sum(x.operations for x in self.operators if x.kind in CONTRACTING)
         others = sum(x.operations for x in self.operators) - contractions
         kept = self.anchor.extends.nbytes if self.anchor.extends else 0
         written = sum(value.nbytes for value in self.results) - kept
+        written = self.anchor.operands[0].nbytes if self.anchor.start else written
         most = max(written, 4 * (contractions + others), key=sizes.example)
         # A gather reads little of its table.
         read = sum(min(x.nbytes, most, key=sizes.example) for x in self.operands)
@@ -126,7 +127,7 @@ class _Fuser:
     def kernels(self) -> list[Kernel]:
         kernels = []
         for operator in self._operators:
-            if operator.kind is Kind.CONTRACTION:
+            if operator.kind in (Kind.CONTRACTION, Kind.PACKED):
                 members = self._with_epilogue(operator)
                 kernels.append(Kernel(members, operator))
                 self._homes |= dict.fromkeys(members, kernels[-1:])
@@ -145,7 +146,7 @@ class _Fuser:
         kernels = self._chained(kernels)
         for kernel in kernels:
             kernel.row_major = any(
-                value in self._outputs or any(x.kind is Kind.OPAQUE for x in self._readers[value])
+                value in self._outputs or any(x.kind.is_rigid for x in self._readers[value])
                 for value in kernel.results
             )
         return kernels
@@ -189,6 +190,8 @@ class _Fuser:
             result = operator.results[0]
             if operator in self._homes or operator.kind not in (Kind.MAP, Kind.VIEW):
                 break
+            if operator.kind is Kind.VIEW and contraction.kind is Kind.PACKED:
+                break
             if not sizes.same(result.size, first.size) or result.constant != first.constant:
                 break
             others = (self._makers[x] for x in operator.operands if x in self._makers)
@@ -211,12 +214,12 @@ class _Fuser:
     def _hosts(self, operator: Operator) -> list[Kernel]:
         """Return the kernels of an operator's readers, if it can join them all."""
         result = operator.results[0]
-        if operator.kind in (Kind.OPAQUE, Kind.WHOLE) or result in self._outputs:
+        if operator.kind in (Kind.OPAQUE, Kind.PRIMITIVE, Kind.WHOLE) or result in self._outputs:
+            return []
+        if any(x.kind.is_rigid or x.start is result for x in self._readers[result]):
             return []
         hosts = list(dict.fromkeys(k for x in self._readers[result] for k in self._homes[x]))
-        if any(
-            k.anchor.kind is Kind.OPAQUE or len(k.operators) >= 2 * _MOST_OPERATORS for k in hosts
-        ):
+        if any(len(kernel.operators) >= 2 * _MOST_OPERATORS for kernel in hosts):
             return []
         if not all(self._agrees(operator, kernel.anchor) for kernel in hosts):
             return []
@@ -224,7 +227,7 @@ class _Fuser:
             return hosts
         host, *others = hosts
         # A contraction reads its operands many times over, so it takes only what moves data.
-        suits = host.anchor.kind is not Kind.CONTRACTION or operator.kind is Kind.PATCHWORK
+        suits = host.anchor.kind not in CONTRACTING or operator.kind is Kind.PATCHWORK
         has_room = len(host.operators) < _MOST_OPERATORS
         same_time = result.constant == host.anchor.results[0].constant
         return hosts if suits and has_room and same_time and not others else []

@@ -30,6 +30,8 @@ Turns = Callable[[str], contextlib.AbstractContextManager[None]]
 
 # A loop that waits for nothing would otherwise queue its kernels without bound.
 _MOST_ITERATIONS_AHEAD = 256
+# A copy may hold pinned memory until it is waited for, and shipped weights are many copies.
+_MOST_COPIES_AHEAD = 16
 
 
 @dataclass
@@ -203,6 +205,8 @@ class Binding:
                     self._timed(run, call, call.spans)
                 elif event := self._start(run, call):
                     started[run] = event
+                if len(started) > _MOST_COPIES_AHEAD:
+                    settle(next(iter(started)))
                 if run in call.done and run not in started:
                     call.done[run].set()
             for run in list(started):

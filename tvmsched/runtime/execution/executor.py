@@ -173,7 +173,8 @@ class Specialisation:
                 next(self.executor.resources.draws) if name == DRAW else secrets.randbits(62) + 1
             )
         for result, source in self._extending:
-            _begin_with(results[result], inputs[source])
+            if results[result] is not inputs[source]:
+                _begin_with(results[result], inputs[source])
         if _ON_HOST.issuperset(map(type, tensors)):
             if self.is_small and spans is None and turns is None:
                 self.run_inline(list(map(address, (table, *tensors))))  # type: ignore[arg-type]

@@ -31,8 +31,9 @@ _CHUNK = 1 << 20
 class File:
     """This is an open file, which stays readable if its name is removed or given to another."""
 
-    def __init__(self, stream: IO[bytes], name: str) -> None:
+    def __init__(self, stream: IO[bytes], name: str, *, is_finished: bool = False) -> None:
         self.stream, self.name = stream, name
+        self._written = self._last_written() if is_finished else None
         weakref.finalize(self, stream.close)
 
     @staticmethod
@@ -41,13 +42,20 @@ class File:
             # Opening a pipe would block.
             if not stat.S_ISREG(path.stat().st_mode):
                 raise ModelError(f"{path} is not a regular file: give the path of the model itself")
-            return File(path.open("rb", buffering=0), str(path))
+            return File(path.open("rb", buffering=0), str(path), is_finished=True)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {reason(error)}") from None
 
     @property
     def size(self) -> int:
         return os.fstat(self.stream.fileno()).st_size
+
+    def _last_written(self) -> int:
+        return os.fstat(self.stream.fileno()).st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        if self._written is not None and self._written != self._last_written():
+            raise ModelError(f"{self.name} has been written to since it was opened: load it again")
 
     def damaged(self, how: str) -> ModelError:
         return ModelError(f"{self.name} is damaged ({how}): copy or create it again")
@@ -58,7 +66,7 @@ class Blob:
     """A blob is some bytes that stay in their file until they are needed.
 
     They are read, not mapped: a file that is overwritten under a mapping kills the process or
-    changes the numbers, while here it fails the checksum.
+    changes the numbers, while here it fails the checksum, or else shows in the file's time.
     """
 
     file: File
@@ -84,6 +92,8 @@ class Blob:
             yield part
         if self.sha256 and digest.hexdigest() != self.sha256:
             raise self.file.damaged("its checksum doesn't match")
+        if not self.sha256:
+            self.file.check_unchanged()
 
     def chunks(self) -> Iterator[memoryview]:
         """Yield the bytes in parts, each of which overwrites the last."""

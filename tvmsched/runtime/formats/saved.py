@@ -11,7 +11,7 @@ from tvmsched.errors import ModelError, reason
 from tvmsched.runtime.formats import archive, build
 from tvmsched.runtime.formats.archive import Blob
 from tvmsched.runtime.plan import HOST, Origin, Plan, dtypes
-from tvmsched.runtime.plan.signature import Container, Input, State
+from tvmsched.runtime.plan.signature import CallSignature, Container, Input, State
 
 _KIND = "saved model"
 VERSION = 2
@@ -37,6 +37,18 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """A decoder is placed apart for prompts and for single tokens. Only `tvmsched.llm` has one."""
+
+    tokens: str
+    """This symbolic dimension counts a call's tokens, of which there are at most `chunk`."""
+    chunk: int
+    rows: tuple[str, ...]
+    """These count the rows of its caches, of which there are at most `context`."""
+    context: int
+
+
+@dataclass(frozen=True)
 class Source:
     """A source has all that is needed to compile a model again."""
 
@@ -56,6 +68,14 @@ class Source:
     """These inputs and outputs are not tensors, and `inputs` and `outputs` have their parts."""
     defaults: tuple[Input, ...] = ()
     """These are constants, except in a call that gives them by name."""
+    decoding: Decoding | None = None
+
+    def call_with(self, sizes: Mapping[Any, int]) -> CallSignature:
+        """Return the signature of a call in which the symbolic dimensions have these sizes."""
+        shapes = (spec.shape or () for spec in self.inputs)
+        return CallSignature(
+            tuple(tuple(x if isinstance(x, int) else sizes[x] for x in shape) for shape in shapes)
+        )
 
 
 def save(path: Path, source: Source, plans: Sequence[Plan]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvmsched.runtime.plan import CONSTANT, Launch, Plan
+from tvmsched.runtime.plan import CONSTANT, HOST, Launch, Plan
 from tvmsched.runtime.plan.sizes import Size
 
 ALIGNMENT = 64
@@ -42,7 +42,8 @@ def state_capacity(size: int) -> int:
 
 
 def constants(plan: Plan, device: str) -> set[int]:
-    read = (b for step in plan.steps if step.device == device for b in step.buffers)
+    """Return the constants that a device keeps. The host has those that are copied in a call."""
+    read = (b for x in plan.steps if (HOST if x.copy else x.device) == device for b in x.buffers)
     return {b for b in read if plan.buffers[b].kind in CONSTANT}
 
 

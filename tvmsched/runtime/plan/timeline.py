@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tvmsched.runtime.plan import HOST, Plan, is_cpu, nesting
+from tvmsched.runtime.plan import CONSTANT, HOST, Plan, is_cpu, nesting
 
 Processors = Callable[[str], str]
 """This gives each device a name that it shares with the devices that compete for its cores."""
@@ -112,9 +112,13 @@ def _just_in_time(plan: Plan, ordered: list[Run]) -> list[Run]:
 
     found: list[Run] = []
     waiting: dict[int, Run] = {}
+    weights = {x.leg[1] for x in ordered if x.leg and plan.buffers[x.leg[0]].kind in CONSTANT}
 
     def add(run: Run) -> None:
-        for b in (b for b in reads(run) if b in waiting):
+        # Weights wait for nothing, so they can travel while another device computes the rest.
+        for b in sorted(
+            waiting.keys() & reads(run), key=lambda b: (b not in weights, reads(run).index(b))
+        ):
             add(waiting.pop(b))
         found.append(run)
 

@@ -146,11 +146,15 @@ def _bits(node: Node) -> int:
 
 @defines(MICROSOFT + "MatMulNBits")
 def _block_matmul(g: Body, node: Node, a: str, b: str, scales: str, *more: str) -> str:
-    """`accuracy_level` only allows rounding the activations, and they are left as they are."""
+    """The weights are packed, unless `groups` scatters each block among the inputs."""
     refuse(node, weight_prepacked=0)
     (zeros, groups, bias), bits = optional(more, 3), _bits(node)
     k, n, block = (node.get(name, 0) for name in ("K", "N", "block_size"))
     node.require(min(k, n, block) > 0, "K, N and block_size must be positive")
+    if not groups:
+        options = {"K": k, "N": n, "bits": bits, "block_size": block, "format": "nbits"}
+        y = g.PackedMatMul(a, b, scales, zeros, rounds=node.get("accuracy_level") == 4, **options)
+        return g.cast(g.plus(y, *g.wide(bias)), node.dtype())
     blocks = -(-k // block)
     due = n * blocks * block * bits // 8, n * blocks
     fits = (math.prod(node.shape(1)), math.prod(node.shape(2))) == due
@@ -160,10 +164,8 @@ def _block_matmul(g: Body, node: Node, a: str, b: str, scales: str, *more: str) 
     zeros = _fields(g, zeros, bits, blocks, 2) if is_packed else zeros
 
     def spread(x: str) -> Any:
-        x = g.Reshape(g.cast(x, "float32"), [n, blocks, 1])
-        if groups:
-            return g.Gather(g.Squeeze(x, [2]), g.Slice(groups, [0], [k]), axis=1)
-        return g.Slice(g.Reshape(g.Expand(x, [1, 1, block]), [n, -1]), [0], [k], [1])
+        x = g.Reshape(g.cast(x, "float32"), [n, blocks])
+        return g.Gather(x, g.Slice(groups, [0], [k]), axis=1)
 
     codes = g.cast(_fields(g, g.Reshape(b, [n, -1]), bits, k, 2), "float32")
     weights = g.Mul(g.Sub(codes, spread(zeros) if zeros else float(1 << bits - 1)), spread(scales))

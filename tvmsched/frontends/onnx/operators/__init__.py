@@ -4,6 +4,7 @@ from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register th
     attention,
     bodies,
     contractions,
+    decoders,
     elementwise,
     indexing,
     normalisation,
