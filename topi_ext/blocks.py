@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -143,17 +144,22 @@ def dequantise(x: te.Tensor, form: Format, shape: Sequence[Extent]) -> te.Tensor
 def from_nbits(
     kind: WeightType, shape: tuple[int, int], codes: te.Tensor, scales: te.Tensor, *zeros: te.Tensor
 ) -> Matrix:
-    """Return the matrix of ONNX Runtime's MatMulNBits. Its tensors have a row for each output."""
+    """Return the matrix of ONNX Runtime's MatMulNBits. Its tensors may have any shapes."""
+
+    def read(x: te.Tensor, row: Expr, at: Expr) -> Expr:
+        whole = transform.shape_of(x)
+        return x(*expr.unravel(row * (math.prod(whole) // shape[0]) + at, whole))
 
     def field(x: te.Tensor, row: Expr, at: Expr) -> Expr:
         each = 8 // kind.bits
-        return _field(x(row, at // each).astype("int32"), at % each * kind.bits, kind.bits)
+        return _field(read(x, row, at // each).astype("int32"), at % each * kind.bits, kind.bits)
 
     def minimum(*at: Expr) -> Expr:
-        zero = field(zeros[0], *at) if str(zeros[0].dtype.dtype) == "uint8" else zeros[0](*at)
-        return _times(tirx.Mul(scales(*at).astype("float32"), tirx.const(-1, "float32")), zero)
+        zero = (field if str(zeros[0].dtype.dtype) == "uint8" else read)(zeros[0], *at)
+        return _times(tirx.Mul(scale(*at).astype("float32"), tirx.const(-1, "float32")), zero)
 
-    return Matrix(kind, shape, lambda *at: field(codes, *at), scales, minimum if zeros else None)
+    code, scale = functools.partial(field, codes), functools.partial(read, scales)
+    return Matrix(kind, shape, code, scale, minimum if zeros else None)
 
 
 def from_floats(x: te.Tensor, kind: WeightType) -> Matrix:
@@ -166,31 +172,38 @@ def from_floats(x: te.Tensor, kind: WeightType) -> Matrix:
     return Matrix(kind, (outputs, inputs), code)
 
 
-def quantised(x: te.Tensor, dtype: str, bits: int) -> list[te.Tensor]:
-    """Return codes and scales for a matrix of whole runs. A run's largest weight gets code 0."""
-    (outputs, inputs), zero, k = transform.shape_of(x), 1 << bits - 1, transform.reduce_axis(RUN)
+def _weight(x: te.Tensor, dtype: str, row: Expr, at: Expr) -> Expr:
+    inputs = transform.shape_of(x)[1]
+    value = x(row, transform.clamp(at, inputs) if inputs % RUN else at)
+    return narrow.decode(value, dtype) if dtype == "bfloat16" else value.astype("float32")
 
-    def weight(*at: Expr) -> Expr:
-        return narrow.decode(x(*at), dtype) if dtype == "bfloat16" else x(*at).astype("float32")
 
-    def turned(row: Expr, run: Expr) -> Expr:
+def scales_for(x: te.Tensor, dtype: str, bits: int) -> te.Tensor:
+    """Return the scales that give the largest weight of each run the code 0, as Q4_0's do."""
+    (outputs, inputs), k = transform.shape_of(x), transform.reduce_axis(RUN)
+    one, rest = (tirx.const(n, "uint32") for n in (1, 31))
+
+    def peak(row: Expr, run: Expr) -> Expr:
         """With the sign as the last bit, the largest integer is the weight of largest size."""
-        word = tirx.reinterpret("uint32", weight(row, run * RUN + k.var))
-        return te.max(word << tirx.const(1, "uint32") | word >> tirx.const(31, "uint32"), k)
+        word = tirx.reinterpret("uint32", _weight(x, dtype, row, run * RUN + k.var))
+        return te.max(word << one | word >> rest, k)
 
     def scale(word: Expr) -> Expr:
-        word = word >> tirx.const(1, "uint32") | word << tirx.const(31, "uint32")
-        peak = tirx.reinterpret("float32", word)
-        return tirx.Mul(peak, tirx.const(-1 / zero, "float32")).astype("float16")
+        weight = tirx.reinterpret("float32", word >> one | word << rest)
+        return tirx.Mul(weight, tirx.const(-(2.0 ** (1 - bits)), "float32")).astype("float16")
 
-    def inverse(scale: Expr) -> Expr:
-        scale, one = scale.astype("float32"), tirx.const(1, "float32")
-        return Select(packed.magnitude(scale) > 0, tirx.Div(one, scale), one)
+    peaks = transform.compute((outputs, expr.ceil_div(inputs, RUN)), peak, "peaks")
+    return transform.elementwise(scale, peaks)
+
+
+def quantised(kind: WeightType, dtype: str, x: te.Tensor, scales: te.Tensor) -> Matrix:
+    """Return a matrix of floats, each rounded to the nearest multiple of its run's scale."""
 
     def code(row: Expr, at: Expr) -> Expr:
-        nearest = packed.nearest(tirx.Mul(weight(row, at), inverses(row, at // RUN)))
-        return tirx.max(tirx.min(nearest + zero, 2 * zero - 1), 0).astype("uint8")
+        scale, one = scales(row, at // RUN).astype("float32"), tirx.const(1, "float32")
+        inverse = tirx.Div(one, Select(packed.magnitude(scale) > 0, scale, one))
+        nearest = packed.nearest(tirx.Mul(_weight(x, dtype, row, at), inverse))
+        return tirx.max(tirx.min(nearest + kind.zero, 2 * kind.zero - 1), 0)
 
-    peaks = transform.compute((outputs, expr.ceil_div(inputs, RUN)), turned, "peaks")
-    inverses = transform.elementwise(inverse, scales := transform.elementwise(scale, peaks))
-    return [transform.compute((outputs, inputs), code, "codes"), scales]
+    outputs, inputs = transform.shape_of(x)
+    return Matrix(kind, (outputs, inputs), code, scales)

@@ -26,7 +26,7 @@ ENOUGH_TASKS = 64
 def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phase]:
     nest = vector.transposing(_reordered(nest))
     is_across = nest.axes and not vector.reduces_along_memory(nest, cpu)
-    packed = set(constants if is_across else ())
+    packed = set(constants if is_across and nest.buffer not in constants else ())
     read = {access.source for access in expr.loads(*nest.sources)}
     if len(read) > 0 and knobs.choose("pack_inputs", False, (False, True)):
         packed = {*read, *constants}

@@ -89,6 +89,9 @@ class Vector:
             (start, width), key = found, tuple(map(expr.spelling, (node, *tests)))
             if key not in known:
                 held = known[key] = kernel.local("held", self.width, expr.dtype_of(node))
+                if tests:  # OpenCL's `select` is undefined if even the value not chosen is
+                    with kernel.unrolled("lane", self.width) as lane:
+                        kernel.store(held, lane, tirx.const(0, expr.dtype_of(node)))
                 with kernel.only_if(tests), kernel.unrolled("piece", self.width // width) as i:
                     source = expr.load(node.source, start + i * width)
                     kernel.copy(expr.load(held, i * width), source, width)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tvmsched import api
-from tvmsched.errors import InputError
+from tvmsched.errors import InputError, ModelError
 from tvmsched.llm import graph
 from tvmsched.llm.placement import Placements
 from tvmsched.llm.sampling import Sampler, is_count
@@ -22,6 +22,7 @@ from tvmsched.llm.text import Vocabulary
 from tvmsched.partition import request
 from tvmsched.partition.placer import Constraints
 from tvmsched.runtime.formats.saved import Decoding, Request
+from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan.signature import CallSignature
 
 # A prompt goes through the model so many tokens at a time, and caches grow by as many rows.
@@ -34,8 +35,19 @@ class LanguageModel:
     """A language model is compiled code, weights and a tokenizer. Get one from `llm.load`."""
 
     def __init__(self, description: graph.Description, options: Mapping[str, Any]) -> None:
-        self._description, options = description, dict(options)
+        self._context, self._tokens, options = (
+            description.context,
+            description.tokens,
+            dict(options),
+        )
         threads = options.pop("threads", None)
+        # Reading a tokenizer takes much memory for a moment, so it goes before the weights. Without
+        # one, sessions still work.
+        self._tokenizer: Vocabulary | str
+        try:
+            self._tokenizer = description.vocabulary()
+        except ModelError as error:
+            self._tokenizer = str(error)
         source = description.source("float16" if description.is_quantised else "float32")
         asked = request.updated(Request(), source.nodes, **options)
         gpus = Constraints(asked, source.nodes, threads).machine.targets.values()
@@ -50,6 +62,7 @@ class LanguageModel:
             replace(source, request=asked, decoding=decoding), (), None, threads
         )
         self._room = self._chunk
+        memory.trim()
         self._model._specialiser.reserve(self._call(1))
         self._generating = threading.Lock()
         self._shared: Session | None = None
@@ -65,7 +78,7 @@ class LanguageModel:
     @property
     def context(self) -> int:
         """Return the most tokens that a session can hold."""
-        return self._description.context
+        return self._context
 
     @property
     def memory(self) -> dict[str, int]:
@@ -88,9 +101,11 @@ class LanguageModel:
         decoding, prompt = map(self._model._placement, plans)
         return Placements(decoding, prompt, self._chunk)
 
-    @functools.cached_property
+    @property
     def _vocabulary(self) -> Vocabulary:
-        return self._description.vocabulary()
+        if isinstance(self._tokenizer, str):
+            raise ModelError(self._tokenizer)
+        return self._tokenizer
 
     def encode(self, prompt: Any, *, chat: bool = True) -> list[int]:
         """Return the token ids that `generate` would feed for a prompt."""
@@ -146,7 +161,7 @@ class LanguageModel:
                 f"{held + ids.size:,} tokens are past the model's context of {self.context:,}: "
                 "shorten the prompt"
             )
-        ids, count = ids.ravel(), self._description.tokens
+        ids, count = ids.ravel(), self._tokens
         for bad in ids[(ids < 0) | (ids >= count)][:1]:
             raise InputError(f"the token id {bad} is out of range for a vocabulary of {count:,}")
         return ids.astype(np.int64)

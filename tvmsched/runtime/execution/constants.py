@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan import Launch, Plan, layout
 
 _NO_SIZES = np.empty(0, np.int64)
+# A block with fewer bytes to spare than this is not worth replacing.
+_SLACK = 2 << 20
 
 
 def fill(
@@ -28,15 +30,9 @@ def fill(
     """Compute the `wanted` constants in host memory, from the weights and those that are `ready`.
 
     What only the setup reads passes through one block, so the original weights are never all held.
+    The largest go first, while little else is in memory, and then the block shrinks.
     """
     places = {**ready, **wanted}
-    launches = _setup_for(plan, set(wanted), set(places))
-    uses = [launch.buffers for launch in launches]
-    passing = {b: plan.buffers[b].size for buffers in uses for b in buffers if b not in places}
-    offsets, total = layout.pack(uses, passing)
-    each = layout.aligned(max((launch.scratch for launch in launches), default=0))
-    staging = memory.allocate(total + each * threads)
-    places |= {b: Place(staging, at, passing[b]) for b, at in offsets.items()}
 
     def fetch(number: int) -> None:
         buffer, target = plan.buffers[number], cpu.view(places[number])
@@ -45,14 +41,50 @@ def fill(
         elif buffer.kind == "literal":
             target[:] = np.frombuffer(plan.literals[buffer.source], np.uint8)
 
+    def laid_out(launches: Sequence[Launch]) -> tuple[int, dict[int, int], Sequence[Launch]]:
+        uses = [launch.buffers for launch in launches]
+        passing = {b: plan.buffers[b].size for buffers in uses for b in buffers if b not in places}
+        offsets, total = layout.pack(uses, passing)
+        return total, offsets, launches
+
     for b in wanted:
         fetch(b)
+    every = _setup_for(plan, set(wanted), set(places))
+    room = threads * layout.aligned(max((launch.scratch for launch in every), default=0))
+    scratch, staging = Place(memory.allocate(room), 0, room), memory.allocate(0)
+    for total, offsets, launches in sorted(map(laid_out, _apart(every)), key=lambda x: -x[0]):
+        if not total <= staging.size <= 2 * total + _SLACK:
+            staging = memory.allocate(total)
+        places |= {b: Place(staging, at, plan.buffers[b].size) for b, at in offsets.items()}
+        waiting = set(offsets)
+        for launch in launches:
+            for b in waiting.intersection(launch.buffers):
+                waiting.remove(b)
+                fetch(b)
+            arguments = [places[b] for b in launch.buffers]
+            call = Call(program, launch.symbol, arguments, [launch.tasks])
+            cpu.STREAM.record([call], threads, scratch)((), _NO_SIZES)
+        for b in offsets:
+            del places[b]
+        del arguments, call
+
+
+def _apart(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """Return groups of launches, each in its order, that have no buffer in common."""
+    leaders: dict[int, int] = {}
+
+    def leader(b: int) -> int:
+        while (above := leaders.setdefault(b, b)) != b:
+            b = above
+        return b
+
     for launch in launches:
-        for b in passing.keys() & launch.buffers:
-            del passing[b]
-            fetch(b)
-        call = Call(program, launch.symbol, [places[b] for b in launch.buffers], [launch.tasks])
-        cpu.STREAM.record([call], threads, Place(staging, total, each * threads))((), _NO_SIZES)
+        least = min(found := set(map(leader, launch.buffers)))
+        leaders |= dict.fromkeys(found, least)
+    groups: dict[int, list[Launch]] = {}
+    for launch in launches:
+        groups.setdefault(leader(launch.buffers[0]), []).append(launch)
+    return list(groups.values())
 
 
 def recipes_of(plan: Plan) -> dict[int, bytes]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,8 @@ from tvmsched.runtime.plan import (
     layout,
 )
 from tvmsched.runtime.plan.sizes import Size
+
+_BATCH = 16 << 20
 
 
 def host_program(plan: Plan, holdings: Holdings) -> Held:
@@ -75,9 +77,25 @@ class DeviceContext:
         self.constants = {b: x for b in wanted if (x := holdings.pool.get(recipes[b])) is not None}
         missing = {recipes[b]: b for b in wanted if b not in self.constants}
         threads = machine.threads(name if is_cpu(name) else HOST)
-        made = self._make(list(missing.values()), weights, threads)
+        made = [
+            x
+            for some in self._batches(missing.values())
+            for x in self._make(some, weights, threads)
+        ]
         holdings.pool.update(zip(missing, made, strict=True))
         self.constants = {b: holdings.pool[recipes[b]] for b in wanted}
+
+    @property
+    def _keeps_block(self) -> bool:
+        return is_cpu(self.name) and self.holdings.budget is None
+
+    def _batches(self, missing: Collection[int]) -> Iterator[list[int]]:
+        """Divide the constants that only pass through the host, so that it never has them all."""
+        totals = itertools.accumulate(self._plan.buffers[b].size for b in missing)
+        parts = {
+            b: 0 if self._keeps_block else x // _BATCH for b, x in zip(missing, totals, strict=True)
+        }
+        return (list(some) for _, some in itertools.groupby(missing, parts.get))
 
     def _make(
         self, missing: Sequence[int], weights: Mapping[str, Blob], threads: int
@@ -88,8 +106,7 @@ class DeviceContext:
         """
         sizes = [self._plan.buffers[b].size for b in missing]
         *starts, total = itertools.accumulate(map(layout.aligned, sizes), initial=0)
-        is_kept = is_cpu(self.name) and self.holdings.budget is None
-        own = self.holdings.allocate(self.stream, total, "weights") if is_kept else None
+        own = self.holdings.allocate(self.stream, total, "weights") if self._keeps_block else None
         block = own.handle.memory if own else memory.allocate(total)
         places = {b: Place(block, *x) for b, *x in zip(missing, starts, sizes, strict=True)}
         ready = {b: held.handle for b, held in self.constants.items() if own}

@@ -61,3 +61,9 @@ def allocate(size: int, *, is_lasting: bool = True) -> np.ndarray:
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """Return a flat view of the bytes of a contiguous array."""
     return array.reshape(-1).view(np.uint8)
+
+
+def trim() -> None:
+    """Give the OS what has been freed, which glibc would keep. Compiling leaves much of that."""
+    if release := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        release(0)

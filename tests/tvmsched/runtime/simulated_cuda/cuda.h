@@ -54,6 +54,10 @@ VECTORS(ushort, unsigned short) VECTORS(char, signed char) VECTORS(uchar, unsign
 
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
+inline int __dp4a(int a, int b, int total) {
+  for (int at = 0; at < 32; at += 8) total += (signed char)(a >> at) * (signed char)(b >> at);
+  return total;
+}
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from topi_ext import blocks, cached, packed, sizes, transform
 from topi_ext.expr import ceil_div
@@ -51,20 +51,18 @@ def _stored(node: Node, shape: tuple[int, int]) -> tuple[WeightType, Callable[..
         fits = all(math.prod(shape_of(x)) == outputs * n for x, n in given)
         why = f"its weights and scales are not {outputs} rows of {inputs} in blocks of {block}"
         node.require(fits, why)
-        tensors = [node.reshape(x, (outputs, n)) for x, n in given]
-        return kind, functools.partial(blocks.from_nbits, kind, shape), tensors
+        return kind, functools.partial(blocks.from_nbits, kind, shape), [x for x, _ in given]
     dtype = node.dtype(1)
     fits = not name and dtype in _FLOATS and node.shape(1) == shape and bits in (0, 2, 4, 5, 6, 8)
     node.require(fits, f"its weights are no matrix of shape {shape} in a known format")
     if not bits:
         kind = WeightType(_FLOATS[dtype], dtype, 0)
         return kind, lambda x: blocks.from_floats(x, kind), [node[1]]
-    kind, x = WeightType(bits, zero=1 << bits - 1), _whole_runs(node, node[1])
-
-    def read(codes: te.Tensor, scales: te.Tensor) -> Matrix:
-        return Matrix(kind, shape, lambda *at: codes(*at).astype("int32"), scales)
-
-    return kind, read, node.te(blocks.quantised, x, dtype, bits)
+    kind, scales = (
+        WeightType(bits, zero=1 << bits - 1),
+        node.te(blocks.scales_for, node[1], dtype, bits),
+    )
+    return kind, functools.partial(blocks.quantised, kind, dtype), [node[1], scales]
 
 
 def _packed(node: Node) -> tuple[WeightType, tuple[int, int], list[relax.Expr]]:
