@@ -1,4 +1,4 @@
-"""Time a language model in 4 bits beside ONNX Runtime GenAI and llama.cpp, and compare their logits.
+"""Time a language model in 4 bits beside ONNX Runtime GenAI and llama.cpp, and compare logits.
 
 python -m benchmarks.language NAME --genai FOLDER
 
@@ -129,7 +129,7 @@ def main() -> None:
             "llama.cpp": llama_cpp(gguf, threads, length),
         }
     weights = {name: sum(lm.memory.values()) for name, lm in ours.items()}
-    runs |= {name: lambda lm=lm: lm.session().feed for name, lm in ours.items()}  # type: ignore[misc]
+    runs |= {name: lambda lm=lm: lm.session().feed for name, lm in ours.items()}
     texts = [
         ours["ours, int4"].encode((_TEXT / name).read_text(), chat=False)
         for name in ("LICENSE", "README.md", "docs/architecture.md")
@@ -146,9 +146,7 @@ def main() -> None:
     rates = {name: np.median([x[name] for x, _ in rounds], 0) for name in runs}
     best = np.maximum(rates["GenAI"], rates["llama.cpp"])
     print(f"{threads} threads read {bandwidth / 1e9:.1f} GB/s")
-    print(
-        f"{'tokens/s':20} {'prompt':>8} {'decoding':>8} {'ratios to the faster':>21} {'bandwidth':>9}"
-    )
+    print(f"{'tokens/s':20} {'prompt':>8} {'decoding':>8} {'ratios to the faster':>21} bandwidth")
     for name, rate in rates.items():
         share = f"{weights[name] * rate[1] / bandwidth:9.0%}" if name in weights else ""
         print(

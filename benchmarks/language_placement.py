@@ -1,4 +1,4 @@
-"""Predict a language model's times on a card that is too small for it: solved, and filled by layers.
+"""Predict a language model's times on a card too small for it: solved, and filled by layers.
 
 python -m benchmarks.language_placement MODEL [--costs FILE]
 
@@ -64,9 +64,8 @@ def main() -> None:
     print(f"predicted, with a budget of {given.share * total / 1e6:.1f} MB")
     print(f"{'':24} {'tokens':>6} {'prompt, ms':>10} {'a token, ms':>11}")
     for how, x in rows.items():
-        print(
-            f"{how:24} {x._tokens:6} {x.prompt.seconds * 1e3:10.1f} {x.decoding.seconds * 1e3:11.2f}"
-        )
+        prompt, token = (each.seconds * 1e3 for each in (x.prompt, x.decoding))
+        print(f"{how:24} {x._tokens:6} {prompt:10.1f} {token:11.2f}")
     print(rows["solved"])
 
 

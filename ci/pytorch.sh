@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
 # PyTorch comes last, since `import tvm` imports it wherever it is installed, which slows the tests.
 set -euo pipefail
-pip install --quiet --no-compile torch==2.13.0 expecttest  # PyTorch's OpInfo database imports it
+pip install --quiet --no-compile torch==2.13.0 expecttest transformers  # OpInfo imports expecttest
 python -m pytest -n auto --thorough tests/tvmsched/pytorch

@@ -76,6 +76,17 @@ def minilm():
         pytest.skip(f"MiniLM doesn't download: {error}")
 
 
+@pytest.fixture(scope="session")
+def smollm():
+    from tvmsched import ModelError
+    from tvmsched.llm import files
+
+    try:
+        return files.find("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except ModelError as error:
+        pytest.skip(f"SmolLM2 doesn't download: {error}")
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Counts OpenCL's launches. From `failing` on, the driver is given a block that it refuses."""

@@ -9,8 +9,9 @@ from tvmsched import cli
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = """
-    schedules topi_ext topi_ext.sparse tvmsched tvmsched.builder tvmsched.eager tvmsched.partition
-    tvmsched.relay tvmsched.relay.annotation tvmsched.relay.backend.compile_engine
+    schedules topi_ext topi_ext.sparse tvmsched tvmsched.builder tvmsched.eager tvmsched.llm
+    tvmsched.partition tvmsched.relay tvmsched.relay.annotation
+    tvmsched.relay.backend.compile_engine
     tvmsched.relay.graph_executor tvmsched.relay.ir_pass tvmsched.relay.nn tvmsched.tc tvmsched.te
     tvmsched.tune
 """.split()
@@ -32,6 +33,7 @@ RETURNED = {
 # Users get these from functions too, so their constructors may change.
 _MADE_FOR_USERS = """
     Array Builder Computation Device Model Module Op Operator Report Result Schedule Shape
+    Generation LanguageModel Placements Session
 """.split()
 
 

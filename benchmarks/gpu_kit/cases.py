@@ -63,6 +63,14 @@ def _conv(image: Shape, channels: int, window: int, **more: Any) -> Case:
     )
 
 
+def _language(heads: int, width: int, tokens: int, rows: int) -> Case:
+    """The activations of each of three products are rounded to 8 bits."""
+    start = Integers((1,), rows - tokens, rows - tokens + 1)
+    inputs: Call = (1, tokens, heads * width), (rows, 2, heads // 4, width), start
+    layer = partial(networks.QuantisedLayer, heads, heads // 4, width)
+    return Case(checks.on_the_gpu, layer, [inputs], tolerance=2.0**-6)
+
+
 def table(is_small: bool) -> dict[str, Case]:
     """Return the cases by name. The small forms are for the simulated driver, which is slow."""
 
@@ -114,6 +122,8 @@ def table(is_small: bool) -> dict[str, Case]:
         "loop": Case(
             checks.on_the_gpu, partial(networks.Recurrence, width), [[x, *recurrent] for x in trips]
         ),
+        "language-int4-token": _language(*size((16, 128, 1, 1024), (4, 16, 1, 9))),
+        "language-int4-prompt": _language(*size((16, 128, 256, 1024), (4, 16, 9, 12))),
         "dlpack": Case(checks.dlpack, partial(nn.Linear, width, width), [[(64, width)]], peers=()),
         "matmul-1024": _matmul(*[size(1024, 16)] * 3),
         "matmul-2048": _matmul(*[size(2048, 16)] * 3),

@@ -157,3 +157,62 @@ class Recurrence(nn.Module):
         """)
         model.graph.initializer.append(onnx.numpy_helper.from_array(self.mix.weight.numpy(), "mix"))
         return model
+
+
+class QuantisedLayer(nn.Module):
+    """This is a language model's layer in 4 bits, for the tokens in the last rows of its cache."""
+
+    def __init__(self, heads: int, groups: int, width: int) -> None:
+        super().__init__()
+        self.counts, hidden = (heads, groups, groups), heads * width
+        self.qkv = nn.Linear(hidden, sum(self.counts) * width, bias=False)
+        self.up, self.down = (
+            nn.Linear(hidden, 4 * hidden, False),
+            nn.Linear(4 * hidden, hidden, False),
+        )
+        self._rounded: dict[object, Tensor] = {}
+
+    def _linear(self, x: Tensor, layer: nn.Linear) -> Tensor:
+        if (key := (layer.weight.shape, x.device, x.dtype)) not in self._rounded:
+            runs = layer.weight.float().reshape(-1, 32)
+            scales = (runs.gather(1, runs.abs().argmax(1, True)) / -8).half().float()
+            rounded = (runs / scales).round().clamp(-8, 7) * scales
+            self._rounded[key] = rounded.reshape(key[0]).to(x.dtype)
+        return functional.linear(x, self._rounded[key])
+
+    def forward(self, x: Tensor, cache: Tensor, start: Tensor) -> Tensor:
+        tokens, (rows, _, _, width) = x.shape[1], cache.shape
+        q, *new = self._linear(x, self.qkv).reshape(tokens, -1, width).split(self.counts, 1)
+        k, v = (torch.cat([cache[: rows - tokens, i], new[i]]).transpose(0, 1) for i in range(2))
+        is_seen = torch.ones(tokens, rows, dtype=torch.bool, device=x.device).tril(rows - tokens)
+        y = functional.scaled_dot_product_attention(
+            q.transpose(0, 1), k, v, is_seen, enable_gqa=True
+        )
+        y = self._linear(y.transpose(0, 1).reshape(x.shape), self.up)
+        return x + self._linear(functional.relu(y), self.down)
+
+    def to_onnx(self, x: Tensor, cache: Tensor, start: Tensor) -> Any:
+        import onnx.parser
+
+        def product(name: str, of: str) -> str:
+            n, k = getattr(self, name).weight.shape
+            return f"tvmsched.PackedMatMul <N = {n}, K = {k}, bits = 4, rounds = 1> ({of}, {name})"
+
+        (heads, groups, _), width = self.counts, cache.shape[3]
+        firsts, kind = [heads * width, (heads + groups) * width], f"float{list(x.shape)}"
+        model = onnx.parser.parse_model(f"""
+            <ir_version: 10, opset_import: ["" : 18]>
+            layer ({kind} x, float{list(cache.shape)} cache, int64[1] start) => ({kind} y) {{
+                all = {product("qkv", "x")}
+                new = tvmsched.UpdateCache <firsts = {firsts}> (all, all, cache, start, cache)
+                attended = tvmsched.CachedAttention <heads = {heads}> (all, new, start)
+                wide = {product("up", "attended")}
+                active = Relu (wide)
+                more = {product("down", "active")}
+                y = Add (x, more)
+            }}
+        """)
+        for name in ("qkv", "up", "down"):
+            weight = getattr(self, name).weight.numpy()
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+        return model

@@ -1,7 +1,7 @@
 """This schedule computes attention over a cache, and reads only the rows that are in use.
 
-A block takes a few queries that share a head of keys, with an online softmax. Its threads each score
-one key of a tile, and then each sum some of the values' numbers over the tile.
+A block takes a few queries that share a head of keys, with an online softmax. Each thread scores
+one key of a tile, and then sums some of the values' numbers over the tile.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """A decoder gets two plans over one resident set of weights: for single tokens, and for prompts.
 
-Decoding reads every weight for each token, so it decides what stays on which device, and leaves room
-for a prompt's activations. The prompt's plan may then ship the other weights in for each call.
+Decoding reads every weight for each token, so it decides what stays on which device, and leaves
+room for a prompt's activations. The prompt's plan may then ship the other weights in for each call.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ _PROMPT = 32
 class Regime:
     peak: Sequence[int]
     """These are the numbers of the largest call, for which the budgets must have room."""
+    tokens: int
+    """That call has so many."""
     homes: Mapping[Origin, str] | None = None
     """If that is decided already, the weights and the state of each node are on this device."""
 
@@ -35,9 +37,10 @@ def plan_for(
     longest = max(decoding.chunk, *(call.numbers[places[name]] for name in decoding.rows))
     rows = dict.fromkeys(decoding.rows, min(1 << (longest - 1).bit_length(), decoding.context))
     token, peak = (source.call_with(rows | {decoding.tokens: n}) for n in (1, decoding.chunk))
-    plan, least = make(token, Regime(peak.numbers)), min(_PROMPT, decoding.chunk)
+    regime = Regime(peak.numbers, decoding.chunk)
+    plan, least = make(token, regime), min(_PROMPT, decoding.chunk)
     if is_prompt := call.numbers[places[decoding.tokens]] >= least:
-        plan = make(peak, Regime(peak.numbers, _homes(plan)))
+        plan = make(peak, replace(regime, homes=_homes(plan)))
     pattern = plan.sizing.pattern
     tokens = pattern[places[decoding.tokens]]
     gaps = [(tokens, least) if is_prompt else (least - 1, tokens)]

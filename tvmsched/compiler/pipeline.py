@@ -97,15 +97,16 @@ def _placed(
     def draft(decision: Decision) -> _Draft:
         return _Draft(graph, analyse(decision.placer.device_of), decision, cpu, cache)
 
-    def fitted(optimiser: Optimiser, *, keeps_room: bool = False) -> Decision:
+    def fitted(optimiser: Optimiser, prompt: int = 0) -> Decision:
         doubled = False
         while True:
             decision = optimiser.decide(for_stream=for_stream)
             needs = draft(decision).footprints(peak, doubled) if budgets else {}
-            needs = {k: x + optimiser.room_to_ship(k) * keeps_room for k, x in needs.items()}
+            if prompt:
+                needs = {k: optimiser.with_room_to_ship(k, x, prompt) for k, x in needs.items()}
             if not (over := [device for device, size in needs.items() if size > budgets[device]]):
                 return decision
-            # State that has outgrown a budget gets room to double, or each step would be placed anew.
+            # State that has outgrown a budget gets room to double, so as to be placed seldom.
             grows = bool(graph.state) and not regime
             was_doubled, doubled = doubled, grows and all(map(optimiser.movable, over))
             for device in over if doubled or not was_doubled else ():
@@ -114,7 +115,7 @@ def _placed(
     if not regime:
         return draft(fitted(Optimiser(pieces, placer, speeds)))
     if (homes := regime.homes) is None:
-        decision = fitted(first := Optimiser(pieces, placer, speeds), keeps_room=True)
+        decision = fitted(first := Optimiser(pieces, placer, speeds), regime.tokens)
         if not first.could_gain_by_shipping():
             return draft(decision)
         homes = {node: decision.placer.device_of(node) for x in pieces for node in x.origins}

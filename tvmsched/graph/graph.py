@@ -20,7 +20,8 @@ Define = Callable[[Sequence[te.Tensor]], list[te.Tensor]]
 """This is a tensor expression, as a function from its inputs to its outputs."""
 
 
-Body, T = TypeVar("Body"), TypeVar("T")
+Body = TypeVar("Body")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)

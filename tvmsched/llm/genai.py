@@ -103,7 +103,7 @@ class _Rewriter:
             raise UnsupportedError(f"{self._decoder.where}: {why}")
         counts = Settings(given, f"node {node.name!r}")
         heads, groups = counts.count("num_heads"), counts.count("kv_num_heads")
-        width, name = self._decoder.count("head_size"), node.name or node.output[0]
+        width, name = self._decoder.count("head_size"), node.name or f"{node.output[0]}.attention"
         firsts = (0, 0) if k else (heads * width, (heads + groups) * width)
         qkv = [
             self._wide(x or q, f"{name}.{part}") for x, part in zip((q, k, v), "qkv", strict=True)
@@ -138,7 +138,8 @@ class _Rewriter:
             is_alike = all(own.get(x) == options.get(x) for x in ("bits", "block_size"))
             is_by_rows = (own.get("gather_axis", 0), own.get("quantize_axis", 1)) == (0, 1)
             if is_alike and is_by_rows and list(filter(None, head.input[1:5])) == stored:
-                y = self.g.PackedGather(ids, *stored, format="nbits", name=node.name, **options)
+                name = node.name or f"{node.output[0]}.rows"
+                y = self.g.PackedGather(ids, *stored, format="nbits", name=name, **options)
                 self.g.CastLike(y, factors[0], name=node.output[0])
                 return True
         return False

@@ -1,4 +1,4 @@
-"""A Decoder is the ONNX graph of one step: from some tokens and the caches, to the next's logits."""
+"""A Decoder is the ONNX graph of one step: from tokens and caches, to the next token's logits."""
 
 from __future__ import annotations
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import operator
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -64,9 +66,8 @@ class LanguageModel:
         self._room = self._chunk
         memory.trim()
         self._model._specialiser.reserve(self._call(1))
-        self._generating = threading.Lock()
-        self._shared: Session | None = None
-        """All generations use this session, and so find there the prefix that the last one fed."""
+        self._idle = collections.deque[Session](maxlen=1)
+        """A generation leaves its session here, where the next finds any prefix that they share."""
 
     def _call(self, tokens: int) -> CallSignature:
         sizes = {graph.TOKENS: tokens, graph.ROWS: self._room, graph.ROOM: self._room}
@@ -214,37 +215,52 @@ class Session:
 class Generation(Iterator[str]):
     """A generation yields a reply's text as it is made, and counts its tokens and their times."""
 
+    tokens: list[int]
+    prompt_tokens: int
+    reused_tokens: int
+    prompt_seconds: float
+    decoding_seconds: float
+
     def __init__(
         self, lm: LanguageModel, prompt: list[int], most: int, sampler: Sampler, is_continued: bool
     ) -> None:
-        self.prompt_tokens, self.reused_tokens, self.tokens = len(prompt), 0, list[int]()
+        self.prompt_tokens, self.reused_tokens, self.tokens = len(prompt), 0, []
         self.prompt_seconds = self.decoding_seconds = 0.0
-        tokens = itertools.islice(self._sampled(lm, prompt, sampler), most)
+        # With no cycle, a generation that is dropped gives its session back at once.
+        tokens = _sampled(lm, prompt, most, sampler, weakref.proxy(self))
         self._pieces = lm._vocabulary.decoded(tokens, prompt if is_continued else ())
 
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _sampled(self, lm: LanguageModel, prompt: list[int], sampler: Sampler) -> Iterator[int]:
-        """Yield tokens until the model stops. Between two, others may take over the session."""
-        sequence, stops = list(prompt), lm._vocabulary.stops
-        while True:
+
+def _sampled(
+    lm: LanguageModel, prompt: list[int], most: int, sampler: Sampler, counts: Generation
+) -> Iterator[int]:
+    """Yield tokens until the model stops, or has made `most`."""
+    try:
+        session = lm._idle.pop()
+    except IndexError:
+        session = lm.session()
+    # The prompt's last token is always fed, since its logits were not kept.
+    counts.reused_tokens = _common(session.tokens, prompt[:-1])
+    session.rewind(counts.reused_tokens)
+    fresh = prompt[counts.reused_tokens :]
+    try:
+        for _ in range(most):
             began = time.perf_counter()
-            with lm._generating:
-                session = lm._shared = lm._shared or lm.session()
-                held = session._tokens
-                kept = len(held) if held == sequence[:-1] else _common(held, sequence[:-1])
-                session.rewind(kept)
-                logits = session.feed(sequence[kept:])
-            sequence.append(token := sampler(logits))
-            if len(sequence) == len(prompt) + 1:
-                self.reused_tokens, self.prompt_seconds = kept, time.perf_counter() - began
+            fresh = [sampler(session.feed(fresh))]
+            if counts.tokens:
+                counts.decoding_seconds += time.perf_counter() - began
             else:
-                self.decoding_seconds += time.perf_counter() - began
-            self.tokens.append(token)
-            if token in stops:
-                return
-            yield token
+                counts.prompt_seconds = time.perf_counter() - began
+            counts.tokens += fresh
+            if fresh[0] in lm._vocabulary.stops:
+                break
+            yield fresh[0]
+    except GeneratorExit:
+        pass
+    lm._idle.append(session)
 
 
 def _common(a: Sequence[int], b: Sequence[int]) -> int:

@@ -17,6 +17,9 @@ _TIME = re.compile(r" by .*| the [\d.,]+ .s that")
 class Placements(Placement):
     """This is the placement for decoding a token. It prints both, a line for each run of layers."""
 
+    decoding: Placement
+    prompt: Placement
+
     def __init__(self, decoding: Placement, prompt: Placement, tokens: int) -> None:
         vars(self).update(vars(decoding))
         self.decoding, self.prompt, self._tokens = decoding, prompt, tokens
@@ -32,14 +35,15 @@ class Placements(Placement):
 def _summary(what: str, placement: Placement) -> Iterator[str]:
     copied = sum(step.bytes_copied for step in placement)
     yield f"{what}: predicted {costs.duration(placement.seconds)}, with {copied:,} bytes copied"
-    parts: dict[str, list[PlacedStep]] = {}
+    layers: dict[int, list[PlacedStep]] = {}
     for step in (step for step in placement if step.nodes):
-        layer = _LAYER.search(" ".join(step.nodes))
-        parts.setdefault(f"layer {layer[1]}" if layer else "the rest", []).append(step)
-    verdicts = {name: _verdict(parts[name]) for name in sorted(parts, key=lambda x: x[0])}
-    for verdict, run in itertools.groupby(verdicts, verdicts.__getitem__):
+        found = _LAYER.search(" ".join(step.nodes))
+        layers.setdefault(int(found[1]) if found else -1, []).append(step)
+    rest = layers.pop(-1, [])
+    for verdict, run in itertools.groupby(sorted(layers), lambda x: _verdict(layers[x])):
         first, *others = run
-        yield f"  {first}{f' to {others[-1]}' if others else ''}: {verdict}"
+        yield f"  {f'layers {first} to {others[-1]}' if others else f'layer {first}'}: {verdict}"
+    yield f"  the rest: {_verdict(rest)}"
     yield from (f"  {remark}" for remark in placement._plan.remarks)
 
 

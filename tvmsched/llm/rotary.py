@@ -43,7 +43,7 @@ def frequencies(rope: Settings, width: int, context: int) -> tuple[np.ndarray, f
         )
         low, high = max(low, 0), min(high, width - 1)
         slowed = (pairs - low) / (high - low or 1e-3)
-        scales = rope.get("mscale"), rope.get("mscale_all_dim")
+        scales = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
         above, below = (
             1 + 0.1 * x * math.log(max(factor, 1)) for x in (scales if all(scales) else (1, 0))
         )

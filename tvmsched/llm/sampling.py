@@ -14,13 +14,17 @@ def is_count(value: object, least: int) -> bool:
     return isinstance(value, numbers.Integral) and int(value) >= least
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real)
+
+
 class Sampler:
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float, seed: int | None
     ) -> None:
-        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+        if not (_is_number(temperature) and 0 <= temperature < math.inf):
             raise InputError(f"temperature is a number, 0 or more, not {temperature!r}")
-        if not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+        if not (_is_number(top_p) and 0 < top_p <= 1):
             raise InputError(f"top_p is a number over 0 and up to 1, not {top_p!r}")
         for name, value in (("top_k", top_k), ("seed", seed)):
             if value is not None and not is_count(value, 0):
@@ -29,7 +33,7 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def __call__(self, logits: np.ndarray) -> int:
-        """Keep the `top_k` likeliest tokens, then the fewest that have `top_p` of those's chance."""
+        """Sample among the `top_k` likeliest, or the fewest of them with `top_p` of the chance."""
         if not np.isfinite(logits[best := int(logits.argmax())]):
             raise ModelError("the model's logits are not finite: its weights may be damaged")
         if not self._temperature:

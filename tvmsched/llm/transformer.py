@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,7 +94,7 @@ class _Writer:
             raise ModelError(f"{self._path} lacks the tensor {name!r}: download it again")
         sizes = zip(shape, found.shape, strict=False)
         fits = len(shape) == len(found.shape) and all(a in (b, None) for a, b in sizes)
-        if not (fits and math.prod(found.shape)):
+        if not (fits and all(found.shape)):
             raise ModelError(
                 f"{self._path}: {name!r} has shape {found.shape}, but its settings ask for {shape}"
             )
@@ -164,7 +163,7 @@ class _Writer:
                 y = g.Reshape(y, [0, 0, heads, shape.width], name=f"{norm}.split")
                 y = g.Reshape(self._norm(norm, y, shape.width), [0, 0, -1], name=f"{norm}.joined")
             qkv.append(y)
-        options = {"heads": shape.heads, "window": window, "interleaved": shape.interleaved}
+        options: Any = {"heads": shape.heads, "window": window, "interleaved": shape.interleaved}
         y = g.attention(name, qkv, turn, (shape.groups, shape.width), **options)
         y = self._linear(f"{name}.o_proj", y, shape.hidden, shape.heads * shape.width)
         return g.Add(x, y, name=f"{name}.residual")

@@ -63,7 +63,7 @@ class Optimiser:
         speeds: Mapping[str, Speed],
         homes: Mapping[Origin, str] | None = None,
     ) -> None:
-        """With `homes`, weights and caches stay there. A budgeted device may have others shipped."""
+        """With `homes`, weights and caches stay there. Weights may be shipped to others."""
         self._pieces, self._placer, self._speeds, self._homes = pieces, placer, speeds, homes
         self._constraints = placer.constraints
         self._budgets = placer.constraints.request.budgets
@@ -119,15 +119,20 @@ class Optimiser:
         return self._speed(device).copy(piece.weight_bytes // piece.constants) * piece.constants
 
     def _left_out(self, device: str) -> list[int]:
-        """Return the pieces that a device with a budget could run, if their weights were shipped."""
+        """Return the pieces that a device with a budget could run, with their weights shipped."""
         pieces = enumerate(self._pieces if device in self._budgets and not is_cpu(device) else ())
         able = (i for i, piece in pieces if piece.constants and device in self._options[i])
         return [i for i in able if is_cpu(self._chosen[i])]
 
-    def room_to_ship(self, device: str) -> int:
-        """Return the room that the last decision must leave, for a prompt's weights to pass through."""
-        sizes = [x.weight_bytes for i in self._left_out(device) if (x := self._pieces[i]).grows]
-        return max(sizes, default=0) if self.movable(device) else 0
+    def with_room_to_ship(self, device: str, needed: int, tokens: int) -> int:
+        """Return what a device needs under the last decision, if prompts are to pass through it."""
+        passing = [piece for i in self._left_out(device) if (piece := self._pieces[i]).grows]
+        if not (passing and self.movable(device)):
+            return needed
+        held = sum(x for x, name in zip(self._sizes, self._chosen, strict=True) if name == device)
+        # Half as much again is for the tensors that live on beside a kernel's own.
+        activations = max(map(self._in_hand, passing)) * tokens * 3 // 2
+        return max(needed, held + activations) + max(piece.weight_bytes for piece in passing)
 
     def could_gain_by_shipping(self) -> bool:
         return any(
@@ -157,7 +162,7 @@ class Optimiser:
         return costs
 
     def _in_hand(self, piece: Piece) -> int:
-        """Return the bytes of the activations, and of shipped weights, that a piece holds at once."""
+        """Return the bytes of activations and shipped weights that a piece holds at once."""
         shipped = piece.weight_bytes * bool(piece.constants and is_cpu(self._home(piece) or ""))
         return (
             shipped + piece.output_bytes + sum(self._pieces[i].output_bytes for i in piece.inputs)
@@ -240,7 +245,8 @@ class Optimiser:
                 else "which costs less than moving its operands"
             )
         if self._ships(piece, other) and (i, other) not in self._barred and gain > 0:
-            return f"faster than shipping its weights to {other} by {duration(gain)}"
+            why = f"is faster here than with its weights shipped by {duration(gain)}"
+            return f"doesn't fit in the budget of {other}, and {why}"
         if self._homes and piece.weight_bytes and not piece.constants:
             return "its cache stays here for decoding"
         if gain > _INERTIA * costs[own]:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import math
+import os
+import threading
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +25,7 @@ _SETUP_SECONDS = 2e-4
 _WEIGHT_OF_TOTAL = 0.1
 # Each copy makes a request queue again. It counts as this share of the serial latency.
 _STALL = 0.005
+_silencing = threading.Lock()
 
 
 class Solution(dict[Any, Any]):
@@ -94,6 +100,29 @@ def least_load(
     return found if found and pace(found) < 0.95 * pace(start) else start
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Drop what C prints, as HiGHS may. Only glibc allows it. Python's own output goes on."""
+    libc = ctypes.CDLL(None)
+    if not (hasattr(libc, "gnu_get_libc_version") and _silencing.acquire(blocking=False)):
+        yield
+        return
+    stdout = ctypes.c_void_p.in_dll(libc, "stdout")
+    usual = stdout.value
+    try:
+        stdout.value = _nowhere() or usual
+        yield
+    finally:
+        stdout.value = usual
+        _silencing.release()
+
+
+@functools.cache
+def _nowhere() -> int | None:
+    (fopen := ctypes.CDLL(None).fopen).restype = ctypes.c_void_p
+    return fopen(os.devnull.encode(), b"we")
+
+
 class _Program:
     """A program has a 0-1 variable for each task and device, which force up one for each copy."""
 
@@ -160,13 +189,14 @@ class _Program:
             if (seconds := 0.7 * (deadline - time.monotonic())) <= 0:
                 break
             upper[self._budgets] -= margin
-            result = optimize.milp(
-                self._objective,
-                integrality=is_choice,
-                bounds=optimize.Bounds(0, np.where(is_choice, 1, np.inf)),
-                constraints=optimize.LinearConstraint(matrix, lows, upper),
-                options={"time_limit": seconds, "mip_rel_gap": gap},
-            )
+            with _quietly():
+                result = optimize.milp(
+                    self._objective,
+                    integrality=is_choice,
+                    bounds=optimize.Bounds(0, np.where(is_choice, 1, np.inf)),
+                    constraints=optimize.LinearConstraint(matrix, lows, upper),
+                    options={"time_limit": seconds, "mip_rel_gap": gap},
+                )
             if result.status == _INFEASIBLE:
                 return None, math.inf if not margin else bound
             if not margin and math.isfinite(result.get("mip_dual_bound") or math.nan):

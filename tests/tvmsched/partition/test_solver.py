@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tvmsched as ts
+from tests.nets import python
 from tvmsched.partition import Task, overlap, solve, solver
 from tvmsched.partition.problem import Problem
 
@@ -166,3 +167,21 @@ def test_for_a_stream_it_evens_out_the_devices():
     chosen = solver.least_load(Problem(chain, {}, {}), [0, 1], [0] * 9, np.inf)
     assert sorted(chosen) == [0] * 6 + [1] * 3
     assert np.count_nonzero(np.diff(chosen)) == 1
+
+
+def test_what_the_solver_prints_is_dropped():
+    script = """
+        import ctypes
+        from scipy import optimize
+        from tvmsched.partition import Task, solve
+
+        def noisy(*args, milp=optimize.milp, **options):
+            ctypes.CDLL(None).puts(b"noise")
+            print("called")
+            return milp(*args, **options)
+
+        optimize.milp = noisy
+        solve([Task(x, {"cpu": 2, "gpu": 1}, size=1) for x in "ab"], {"gpu": 1})
+        ctypes.CDLL(None).puts(b"after")
+    """
+    assert sorted(python(script).split()) == ["after", "called"]

@@ -134,8 +134,9 @@ def _require_columns(node: Node, position: int, first: int, count: int) -> None:
 def _update(node: Node) -> relax.Expr:
     """Write tokens' keys, rotated, and their values into a cache from row `start` on.
 
-    The inputs are the keys and the values, from the columns `firsts` on; the cache; `start`; a tensor
-    with as many rows as the cache must have; and the cosines and sines. A session writes in place.
+    The inputs are the keys and the values, from the columns `firsts` on; the cache; `start`; a
+    tensor with as many rows as the cache must have; and the cosines and sines. A session writes in
+    place, so the old cache's rows from `start` on must not be read.
     """
     (heads, turn), firsts, tokens = _heads(node, 2, 5), node.get("firsts", [0, 0]), _tokens(node)
     for position, first in enumerate(firsts):
