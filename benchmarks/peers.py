@@ -78,13 +78,14 @@ def peak_bandwidth(threads: int) -> float:
     tasks, length, width = 1024, 1 << 16, 64
     loops, values = Loops(), expr.buffer("values", tasks * length, "int32")
     task, sums = loops.variable("task", tasks), expr.buffer("sums", tasks * width, "int32")
+    own = registers.Sums(loops, 1, width, hardware.host_cpu().lanes(4), "int32")
     with loops.loop("step", length // width) as step:
         registers.prefetch(loops, values, task * length + step * width + 1024, width)
-        with loops.vector(width) as j:
-            more = expr.load(values, task * length + step * width + j)
-            loops.store(sums, task * width + j, expr.load(sums, task * width + j) + more)
+        own.add(lambda _, j: expr.load(values, task * length + step * width + j))
+    for _, j, total in own.cells():
+        loops.store(sums, task * width + j, total)
     arrays = [memory.allocate(4 * tasks * x) for x in (width, length)]
-    arrays[1][:] = 1
+    arrays[1].view(np.int32)[:] = np.arange(tasks * length, dtype=np.int32)
     return arrays[1].size / min(_timed(loops.phase(task, tasks, sums), arrays, threads, 5))
 
 

@@ -70,7 +70,7 @@ class Columns:
         tensors = {role: memory.load for role, memory in product.operands.items()}
         self._weights, self._place = Weights(product.type, tensors, has_float16), place
 
-    def step(self, j: Expr, run: Expr, step: int, nibble: int | None) -> Expr:
+    def step(self, j: Expr, run: Expr, step: Index, nibble: int | None) -> Expr:
         word = self._weights.step(*self._place(j), run, step)
         return word if nibble is None else word >> integer(4 * nibble) & integer(0x0F0F0F0F)
 
@@ -86,6 +86,8 @@ class Dot(abc.ABC):
 
     lanes, bits = 1, 8
     """Codes of more than `bits` are taken a nibble at a time."""
+    is_partial = False
+    """If so, `add` works on partial sums of its own kind, which `widened` makes plain."""
 
     def nibbles(self, kind: WeightType) -> Sequence[int | None]:
         return (0, 1) if kind.bits > self.bits else (None,)
@@ -94,15 +96,16 @@ class Dot(abc.ABC):
         """Return how many steps a partial sum can take before it might overflow."""
         return STEPS
 
-    is_partial = False
-    """If so, `add` works on partial sums of its own kind, which `widened` makes plain."""
-
     @abc.abstractmethod
     def add(self, total: Expr, codes: Expr, activations: Expr) -> Expr:
         """Return a vector of totals with one more step. The activations are one word."""
 
     def widened(self, partial: Expr) -> Expr:
         return partial
+
+    def in_turn(self, loops: Loops, steps: range) -> Iterator[Index]:
+        """Yield the steps for a tile of several rows, written out or from a loop."""
+        return iter(steps)
 
 
 def vector(buffer: Var, start: Index, lanes: int) -> Expr:
@@ -198,7 +201,7 @@ class Tile:
         loops, dot, lanes = self._loops, self._dot, self._dot.lanes
         is_apart = dot.is_partial or nibble
         partial = self._sums([integer(0)] * len(self._rows)) if is_apart else sums
-        for step in steps:
+        for step in dot.in_turn(loops, steps) if self._rows[1:] else steps:
             codes = self._held(lambda j, x=step: columns.step(j, run, x, nibble), "int32")  # type: ignore[misc]
             for i, row in enumerate(self._rows):
                 word = self._product.activation(row, run, step)

@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm.tirx import Add, Expr, Mul
 
 from schedules.cpu import registers
+from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu
 from schedules.inline import Memory
 from schedules.loops import Loops, Phase
@@ -42,6 +43,14 @@ class _Pairs(Dot):
 
     def steps(self, bits: int) -> int:
         return 128 >> bits
+
+    def in_turn(self, loops: Loops, steps: range) -> Iterator[Index]:
+        """If it saw all the additions, LLVM would take one sum at a time, and spill the rest."""
+        if not self.is_partial or len(steps) == 2:
+            yield from steps
+            return
+        with loops.loop("steps", hidden(expr.index(len(steps) // 2))) as pair:
+            yield from (steps[0] + 2 * pair + i for i in range(2))
 
     def _as_bytes(self, codes: Expr, activations: Expr) -> tuple[Expr, Expr]:
         count, repeated = 4 * self.lanes, spread(activations, self.lanes)
@@ -104,7 +113,7 @@ class _Unpacked(Columns):
             for role in kind.roles[len(kind.planes) :] * product.is_rounded
         }
 
-    def step(self, j: Expr, run: Expr, step: int, nibble: int | None) -> Expr:
+    def step(self, j: Expr, run: Expr, step: Index, nibble: int | None) -> Expr:
         return self.value(j, run, (nibble or 0) * STEPS + step)
 
     def factor(self, role: str, j: Expr, run: Expr, part: int) -> Expr:
@@ -170,7 +179,8 @@ class _Writer:
             yield run
 
     def _few(self) -> None:
-        product, loops, width = self._product, self._loops, min(PANEL, 4 * self._dot.lanes)
+        product, loops = self._product, self._loops
+        width = min(PANEL, (2 if product.is_rounded else 4) * self._dot.lanes)
         with loops.loop("row", product.rows) as row:
             for left, columns in self._strips(self._task, width):
                 tile = Tile(loops, product, self._dot, [row], width)
