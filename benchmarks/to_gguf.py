@@ -34,6 +34,9 @@ def write(folder: Path, path: Path, type_of: Callable[[str], Any]) -> None:
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     if (folder / "tokenizer.json").exists():
         _add_tokenizer(writer, folder, config)
+    else:
+        writer.add_tokenizer_model("no_vocab")
+        writer.add_vocab_size(config["vocab_size"])
     architecture = next(x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for shard in sorted(folder.glob("model*.safetensors")):

@@ -47,16 +47,14 @@ def fill(
         offsets, total = layout.pack(uses, passing)
         return total, offsets, launches
 
-    for b in wanted:
-        fetch(b)
-    every = _setup_for(plan, set(wanted), set(places))
+    waiting, every = set(wanted), _setup_for(plan, set(wanted), set(places))
     room = threads * layout.aligned(max((launch.scratch for launch in every), default=0))
     scratch, staging = Place(memory.allocate(room), 0, room), memory.allocate(0)
     for total, offsets, launches in sorted(map(laid_out, _apart(every)), key=lambda x: -x[0]):
         if not total <= staging.size <= 2 * total + _SLACK:
             staging = memory.allocate(total)
         places |= {b: Place(staging, at, plan.buffers[b].size) for b, at in offsets.items()}
-        waiting = set(offsets)
+        waiting.update(offsets)
         for launch in launches:
             for b in waiting.intersection(launch.buffers):
                 waiting.remove(b)
@@ -67,6 +65,10 @@ def fill(
         for b in offsets:
             del places[b]
         del arguments, call
+    # These come last, since writing a few bytes makes a whole huge page resident.
+    del staging
+    for b in waiting:
+        fetch(b)
 
 
 def _apart(launches: Sequence[Launch]) -> list[list[Launch]]:
