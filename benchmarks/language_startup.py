@@ -46,7 +46,8 @@ def main() -> None:
     for name in parser.parse_args().models:
         with tempfile.TemporaryDirectory() as folder:
             for how in ("cold", "warm"):
-                call = f"from benchmarks.language_startup import _measure as m; m{name, how, time.time()!r}"
+                given = name, how, time.time()
+                call = f"from benchmarks.language_startup import _measure; _measure{given!r}"
                 environment = os.environ | {"TVMSCHED_CACHE_DIR": folder}
                 subprocess.run([sys.executable, "-c", call], env=environment, check=True)
 

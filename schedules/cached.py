@@ -18,6 +18,11 @@ LOWEST = tirx.const(-3e38, "float32")
 """A running peak starts here, where subtracting it from minus infinity gives no NaN."""
 
 
+def larger(a: Expr, b: Expr) -> Expr:
+    """Return the new peak. It may miss a NaN, since the sum won't."""
+    return tirx.Select(b > a, b, a)
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     heads: Heads

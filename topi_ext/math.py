@@ -92,7 +92,7 @@ _TANH = (
     (1.0, 0.46714342, 0.02587698, 0.0003285634, 7.776553e-07),
 )
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444e-4  # n * high is exact
 _LOG2_HIGH, _LOG2_LOW = 0.301025390625, 4.6050390e-6  # the same for log10(2)
 _BIAS, _ROOT_HALF_BITS = 127, 0x3F3504F3
@@ -105,12 +105,12 @@ def _reduced(x: Expr, bias: int, scale: Callable[[Expr, Expr], Expr]) -> Expr:
     """
 
     def from_rounded(x: Expr, rounded: Expr) -> Expr:
-        n = Sub(rounded, _float(_ROUNDER + bias))
+        n = Sub(rounded, _float(ROUNDER + bias))
         r = Add(Mul(n, _float(-_LN2_LOW)), Add(Mul(n, _float(-_LN2_HIGH)), x))
         return scale(shared(r, lambda r: _polynomial(r, _EXP)), tirx.reinterpret("int32", rounded))
 
     def in_range(x: Expr) -> Expr:
-        rounded = Add(Mul(x, _float(1.442695041)), _float(_ROUNDER + bias))
+        rounded = Add(Mul(x, _float(1.442695041)), _float(ROUNDER + bias))
         return shared(rounded, lambda rounded: from_rounded(x, rounded))
 
     return shared(x, in_range)

@@ -18,7 +18,7 @@ from tvm.tirx import Add, Expr, Mul, Select
 
 from topi_ext import expr, narrow, primitives, transform
 from topi_ext.expr import Index, ceil_div
-from topi_ext.math import shared
+from topi_ext.math import ROUNDER, shared
 from topi_ext.sizes import Extent
 
 PANEL, RUN, STEPS = 32, 32, 8
@@ -28,7 +28,7 @@ SCALE, OFFSETS = STEPS, STEPS + 1
 
 Read = Callable[..., Expr]
 _PLANES = {5: (4, 1), 6: (4, 2)}
-_ROUNDER, _LEAST_PEAK = 1.5 * 2**23, 1e-30
+_LEAST_PEAK = 1e-30
 
 
 def integer(value: Index) -> Expr:
@@ -209,7 +209,7 @@ def inverse_of(peak: Expr) -> Expr:
 
 def nearest(x: Expr) -> Expr:
     """Return the integer nearest to a small float."""
-    return tirx.reinterpret("int32", Add(x, _float(_ROUNDER))) - integer(0x4B400000)
+    return tirx.reinterpret("int32", Add(x, _float(ROUNDER))) - integer(0x4B400000)
 
 
 def offset(zero: int | None, total: Expr, scale: Expr) -> Expr:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 from tvm.tirx import Add, Expr, ForKind, Mul, Select, Sub, Var
 
-from schedules.cached import LOWEST, Attention
+from schedules.cached import LOWEST, Attention, larger
 from schedules.cpu import registers
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
@@ -34,11 +34,6 @@ def schedule(found: Attention, cpu: Cpu) -> list[Phase]:
     is_long = sizes.minimum(found.tokens - 1, 1)
     phases = [] if sizes.same(is_long, 0) else [_Prompt(found, cpu).phase(is_long)]
     return phases if sizes.same(is_long, 1) else [*phases, *_Token(found, cpu).phases(1 - is_long)]
-
-
-def _larger(a: Expr, b: Expr) -> Expr:
-    """The peak may miss a NaN, since the sum won't."""
-    return Select(b > a, b, a)
 
 
 def _largest_divisor(number: int, most: int) -> int:
@@ -153,7 +148,7 @@ class _Prompt:
             loops.store(peaks, j, load(self._peaks, j))
         with loops.loop("key", keys) as key:
             for j in self._each_row():
-                loops.store(peaks, j, _larger(load(peaks, j), load(scores, key * rows + j)))
+                loops.store(peaks, j, larger(load(peaks, j), load(scores, key * rows + j)))
         for j in self._each_row():
             loops.store(self._decays, j, normal_exp(Sub(load(self._peaks, j), load(peaks, j))))
             loops.store(self._peaks, j, load(peaks, j))
@@ -284,7 +279,7 @@ class _Token:
             loops.store(scores, at, normal_exp(Sub(load(scores, at), peak)))
             return load(scores, at)
 
-        peak = reduced(LOWEST, _larger, lambda at: load(scores, at))
+        peak = reduced(LOWEST, larger, lambda at: load(scores, at))
         loops.store(self._peaks, slot, peak)
         loops.store(self._totals, slot, reduced(_ZERO, Add, weight))
 
@@ -299,7 +294,7 @@ class _Token:
                 return load(buffer, (part * heads.groups + group) * self._pitch + i)
 
             with loops.loop("part", parts) as part:
-                loops.store(peak.source, 0, _larger(peak, figure(self._peaks, part)))
+                loops.store(peak.source, 0, larger(peak, figure(self._peaks, part)))
             sums = registers.Sums(loops, 1, heads.width, self._lanes, "float32")
             with loops.loop("part", parts) as part:
                 share = loops.keep(normal_exp(Sub(figure(self._peaks, part), peak)))

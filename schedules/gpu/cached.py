@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 from tvm.tirx import Add, Expr, Mul, Select, Sub
 
-from schedules.cached import LOWEST, Attention
+from schedules.cached import LOWEST, Attention, larger
 from schedules.gpu.combine import combine
 from schedules.gpu.kernel import Kernel, floor_power
 from schedules.hardware import Gpu
@@ -32,8 +32,7 @@ def schedule(found: Attention, gpu: Gpu) -> list[Phase]:
 
 
 def _larger(a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
-    """The peak may miss a NaN, since the sum won't."""
-    return [Select(y > x, y, x) for x, y in zip(a, b, strict=True)]
+    return list(map(larger, a, b))
 
 
 class _Writer:

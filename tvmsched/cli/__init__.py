@@ -51,7 +51,17 @@ def _warn(message: object, *_: object, **__: object) -> None:
 def _parser() -> argparse.ArgumentParser:
     reports = _Parser(add_help=False)
     reports.add_argument("--json", action="store_true", help="print the report as JSON")
-    placing = _Parser(add_help=False, parents=[reports])
+    file = _Parser(add_help=False, parents=[reports])
+    file.add_argument("model", type=Path, help="an ONNX file, or a model saved by `compile`")
+    file.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="fix an input that has a dynamic shape; may be repeated",
+    )
+    placing = _Parser(add_help=False)
     placing.add_argument("--threads", type=int, help="default: every usable core")
     placing.add_argument("--devices", metavar="cuda:0,cpu", help="those that it may use; or auto")
     for option, form, example, about in (
@@ -82,16 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     placing.add_argument("--tuning", type=Path, metavar="FILE", help="a log that `tune` wrote")
     placing.add_argument("--costs", type=Path, metavar="FILE", help="a cost table to place by")
-    model = _Parser(add_help=False, parents=[placing])
-    model.add_argument("model", type=Path, help="an ONNX file, or a model saved by `compile`")
-    model.add_argument(
-        "--shape",
-        type=_shape,
-        action="append",
-        default=[],
-        metavar="NAME=1,3,224,224",
-        help="fix an input that has a dynamic shape; may be repeated",
-    )
+    model, language = (_Parser(add_help=False, parents=[x, placing]) for x in (file, reports))
     inputs = _Parser(add_help=False, parents=[model])
     inputs.add_argument(
         "inputs",
@@ -111,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         ("plan", commands.plan, model),
         ("compile", commands.compile_, model),
         ("tune", commands.tune, inputs),
-        ("generate", generate.generate, placing),
+        ("generate", generate.generate, language),
         ("serve", commands.serve, reports),
         ("devices", commands.devices, reports),
     ):

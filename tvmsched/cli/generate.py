@@ -29,9 +29,11 @@ def generate(options: Namespace) -> None:
     """Have a language model answer a prompt, and print its rates."""
     from tvmsched import llm
 
-    if options.placement or (options.raw and options.system):
-        raise InputError("generate takes --pin and not --placement, and --raw or else --system")
-    placing = commands.placing_of(options, ())
+    if (options.placement and options.pin) or (options.raw and options.system):
+        raise InputError("generate takes one of --pin and --placement, and of --raw and --system")
+    # The file's pins can't be checked until the model is read.
+    placing = commands.placing_of(Namespace(**vars(options) | {"placement": None}), ())
+    placing |= {"pin": options.placement} if options.placement else {}
     lm = llm.load(options.model, weights=options.weights, threads=options.threads, **placing)
     prompt = options.prompt
     if options.system:

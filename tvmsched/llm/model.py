@@ -23,6 +23,7 @@ from tvmsched.llm.sampling import Sampler, is_count
 from tvmsched.llm.text import Vocabulary
 from tvmsched.partition import request
 from tvmsched.partition.placer import Constraints
+from tvmsched.runtime.execution.holdings import OverBudgetError
 from tvmsched.runtime.formats.saved import Decoding, Request
 from tvmsched.runtime.host import memory
 from tvmsched.runtime.plan.signature import CallSignature
@@ -199,10 +200,19 @@ class Session:
             room = max(self._room, min(needed, lm.context))
             for at in range(0, len(ids), lm._chunk):
                 given = ids[None, at : at + lm._chunk], np.array([held + at])
-                (logits,) = self._steps(*given, np.empty((room, 0), np.uint8))
+                logits = self._step(*given, np.empty((room, 0), np.uint8))
                 lm._room = self._room = room
             self._tokens += ids.tolist()
         return logits.reshape(-1)
+
+    def _step(self, *inputs: np.ndarray) -> np.ndarray:
+        try:
+            return self._steps(*inputs)[0]
+        except OverBudgetError:
+            if not self._lm._idle:
+                raise
+        self._lm._idle.clear()  # its cache was only kept in case it is of use
+        return self._steps(*inputs)[0]
 
     def rewind(self, count: int) -> None:
         """Forget all but the first `count` tokens."""

@@ -113,7 +113,7 @@ def read(folder: Path, stops: set[int]) -> Vocabulary:
     if (path := folder / "chat_template.jinja").exists():
         template = files.text_of(path)
     elif isinstance(template, list):
-        template = next((x["template"] for x in template if x["name"] == "default"), None)
+        template = {x.get("name"): x.get("template") for x in template}.get("default")
     ending = {tokenizer.token_to_id(names.get("eos_token", ""))} - {None}
     return Vocabulary(
         tokenizer, stops | ending | generation.tokens("eos_token_id"), template, names

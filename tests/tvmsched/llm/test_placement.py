@@ -67,3 +67,12 @@ def test_a_remote_device_holds_a_layer(tmp_path):
 def test_a_budget_too_small(tmp_path):
     with pytest.raises(ts.DeviceError, match=r"budget of cpu:0 \(9,000\).*raise it"):
         llm.load(Checkpoint(tmp_path).folder, memory={"cpu": 9000})
+
+
+def test_a_finished_generation_gives_its_cache_up_for_a_session(tmp_path):
+    model = Checkpoint(tmp_path, layers=1, max_position_embeddings=16)
+    (roomy := llm.load(tmp_path, memory={"cpu": 1 << 20})).session().feed(range(16))
+    cache = 16 * 2 * 32 * 4
+    lm = llm.load(tmp_path, memory={"cpu": roomy.memory["cpu:0"] + cache * 3 // 2})
+    list(lm.generate("x" * 16, chat=False))
+    model.check(lm, steps=(16,))
