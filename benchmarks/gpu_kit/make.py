@@ -144,7 +144,7 @@ def _write_runtime(folder: Path) -> None:
         shutil.copy(_folder_of(package) / "lib" / f"lib{package}.so", folder / package / "lib")
         # Without this file, another version that is installed there would be found first.
         (folder / package / "__init__.py").write_text(
-            f'raise ImportError("the kit has only the library of {package}")\n'
+            f'raise ImportError("the kit has only the library of {package}", name="{package}")\n'
         )
     # Saved plans are used only by the same build, which these versions are a part of.
     for name in build.DEPENDENCIES:

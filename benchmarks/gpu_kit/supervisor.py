@@ -109,7 +109,7 @@ class _Child:
 
 def _reason(error: Exception) -> str:
     traceback.print_exception(error)
-    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in ("tvm", "onnx"):
+    if isinstance(error, ImportError) and (error.name or "").startswith(("tvm", "onnx")):
         # If a device failed, that is the news, and only the compiler's arguments still hold it.
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         placers = (x for frame in frames for x in frame.f_locals.values() if type(x) is Placer)
