@@ -290,6 +290,20 @@ class Loops:
         return Phase(task, tasks, self.finish(), writes, tuple(self._scratch))
 
 
+def vector(buffer: Var, start: Index, lanes: int) -> Expr:
+    """Load neighbouring elements as one value."""
+    at = expr.index(start)
+    return tirx.BufferLoad(buffer, [tirx.Ramp(at, expr.index(1), lanes) if lanes > 1 else at])
+
+
+def put(loops: Loops, target: Expr, value: Expr) -> None:
+    loops.emit(tirx.BufferStore(target.source, value, target.indices))
+
+
+def spread(value: Expr, lanes: int) -> Expr:
+    return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
 def map_expressions(body: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     """Change every stored value, offset, condition and loop length."""
 

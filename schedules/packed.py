@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm.tirx import Add, Expr, Mul, Var
 
 from schedules.inline import Memory
-from schedules.loops import Loops
+from schedules.loops import Loops, put, spread, vector
 from schedules.nest import Nest, positions
 from topi_ext import expr, packed
 from topi_ext.expr import Index
@@ -106,20 +106,6 @@ class Dot(abc.ABC):
     def in_turn(self, loops: Loops, steps: range) -> Iterator[Index]:
         """Yield the steps for a tile of several rows, written out or from a loop."""
         return iter(steps)
-
-
-def vector(buffer: Var, start: Index, lanes: int) -> Expr:
-    """Load neighbouring elements as one value."""
-    at = expr.index(start)
-    return tirx.BufferLoad(buffer, [tirx.Ramp(at, expr.index(1), lanes) if lanes > 1 else at])
-
-
-def put(loops: Loops, target: Expr, value: Expr) -> None:
-    loops.emit(tirx.BufferStore(target.source, value, target.indices))
-
-
-def spread(value: Expr, lanes: int) -> Expr:
-    return tirx.Broadcast(value, lanes) if lanes > 1 else value
 
 
 class Tile:

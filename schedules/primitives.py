@@ -13,7 +13,7 @@ from schedules.inline import Memory
 from schedules.loops import Phase
 from schedules.nest import Nest
 from schedules.packed import Product
-from schedules.program import Argument, Program, Scheduled, allocate
+from schedules.program import Argument, Program, Scheduled, allocate, stored_operands
 from topi_ext import cached, expr, primitives, tensors
 from topi_ext.packed import WeightType
 
@@ -32,9 +32,7 @@ def whole(
         tensors.key(each.tensor): allocate(f"in{i}", each.tensor, each.order)
         for i, each in enumerate(arguments)
     }
-    given = {role: inputs.get(tensors.key(x)) for role, x in found.operands.items()}
-    operands = {role: x for role, x in given.items() if x and x.is_row_major}
-    if len(operands) < len(given):
+    if not (operands := stored_operands(found, inputs)):
         return None
     out = allocate("out", outputs[0])
     phases = schedules[found.name](operands, out, found.parameters)

@@ -140,9 +140,16 @@ def _product(
     """Return the type and the operands of a product with a packed matrix, if they are row-major."""
     if not (found := primitives.match(tensor)) or found.name != packed.MATMUL:
         return None
+    return (found.parameters, operands) if (operands := stored_operands(found, memory)) else None
+
+
+def stored_operands(
+    found: primitives.Primitive, memory: Mapping[tensors.Key, Memory]
+) -> dict[str, Memory] | None:
+    """Return where a primitive's operands lie, or None unless all are stored and row-major."""
     given = {role: memory.get(tensors.key(x)) for role, x in found.operands.items()}
     operands = {role: x for role, x in given.items() if x and x.is_row_major}
-    return (found.parameters, operands) if len(operands) == len(given) else None
+    return operands if len(operands) == len(given) else None
 
 
 def _is_in_step(formula: Inliner, reduced: te.Tensor) -> bool:

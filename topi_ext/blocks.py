@@ -31,6 +31,11 @@ class Format(NamedTuple):
     scale: Formula
     minimum: Formula | None = None
 
+    def fits(self, stored: Sequence[Extent], shape: Sequence[int]) -> bool:
+        """Return whether a tensor of the `stored` shape has the bytes of one of `shape`."""
+        due = math.prod(shape) // self.elements * self.size
+        return shape[-1] % self.elements == 0 and tuple(stored) == (due,)
+
 
 def _field(value: Expr, start: Index, bits: int) -> Expr:
     return value >> integer(start) & integer((1 << bits) - 1)

@@ -17,8 +17,7 @@ from tvm.tirx import Add, Expr, ForKind, Mul, Select, Sub, Var
 from schedules.cached import LOWEST, Attention, larger
 from schedules.cpu import registers
 from schedules.hardware import Cpu
-from schedules.loops import Loops, Phase
-from schedules.packed import put, vector
+from schedules.loops import Loops, Phase, put, vector
 from topi_ext import cached, expr, sizes
 from topi_ext.expr import Index, ceil_div, load
 from topi_ext.math import normal_exp

@@ -15,12 +15,22 @@ from tvm.tirx import Expr
 from schedules.contractions import Contraction
 from schedules.cpu.registers import Sums
 from schedules.hardware import Cpu
+from schedules.loops import put, spread, vector
 from schedules.nest import Axis, Nest, along, positions, volume
 from topi_ext import expr
 from topi_ext.sizes import is_fixed
 
 # By the number of lanes.
 _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def x86(name: str, dtype: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{name}", *operands)
+
+
+def pair_sums(a: Expr, b: Expr, lanes: int) -> Expr:
+    """Multiply vectors of int16, and add neighbouring products in int32."""
+    return x86(_PAIRS[lanes], f"int32x{lanes}", a, b)
 
 
 @dataclass(frozen=True)
@@ -39,29 +49,21 @@ class Dot:
 
         `a` loads the start of each row's word, and `b` the first of a row of words.
         """
-
-        def widened(access: Expr, count: int, further: expr.Index = 0) -> Expr:
-            first = access.indices[0] + further
-            return tirx.BufferLoad(access.source, [tirx.Ramp(first, expr.index(1), count)])
-
         lanes = sums.lanes
         for i, start in enumerate(a):
-            left = tirx.Broadcast(tirx.reinterpret("int32", widened(start, self.steps)), lanes)
+            word = tirx.reinterpret("int32", vector(start.source, start.indices[0], self.steps))
             with sums.loops.unrolled("vector", sums.width // lanes) as j:
-                total = widened(expr.load(sums.buffer, i * sums.width), lanes, j * lanes)
-                value = self.instruction(total, left, widened(b, lanes, j * lanes), lanes)
-                sums.loops.emit(tirx.BufferStore(sums.buffer, value, total.indices))
+                total = vector(sums.buffer, i * sums.width + j * lanes, lanes)
+                right = vector(b.source, b.indices[0] + j * lanes, lanes)
+                put(sums.loops, total, self.instruction(total, spread(word, lanes), right, lanes))
 
     def instruction(self, total: Expr, a: Expr, b: Expr, lanes: int) -> Expr:
-        def call(name: str, *operands: Expr) -> Expr:
-            return tirx.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.x86.{name}", *operands)
-
         a = tirx.reinterpret(f"{self.a_type}x{lanes * self.steps}", a)
         b = tirx.reinterpret(f"{self.b_type}x{lanes * self.steps}", b)
         if self.steps == 2:
-            return tirx.Add(total, call(_PAIRS[lanes], a, b))
+            return tirx.Add(total, pair_sums(a, b, lanes))
         unsigned, signed = (a, b) if self.a_type == "uint8" else (b, a)
-        return call(f"avx512.vpdpbusd.{32 * lanes}", total, unsigned, signed)
+        return x86(f"avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", total, unsigned, signed)
 
 
 def in_words(contraction: Contraction, cpu: Cpu) -> tuple[Dot, Contraction, list[Nest]] | None:

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from tvm import tirx
 from tvm.tirx import Add, Expr, Mul
 
-from schedules.cpu import registers
+from schedules.cpu import dots, registers
 from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu
 from schedules.inline import Memory
-from schedules.loops import Loops, Phase
-from schedules.packed import Columns, Dot, Product, Tile, put, spread, vector
+from schedules.loops import Loops, Phase, put, spread, vector
+from schedules.packed import Columns, Dot, Product, Tile
 from topi_ext import expr, packed, sizes
 from topi_ext.expr import Index, ceil_div
 from topi_ext.packed import PANEL, RUN, STEPS
@@ -27,10 +27,6 @@ _FEW_ROWS, _ROWS_OF_A_TASK = 4, 96
 _RUNS_OF_A_TASK = 512
 # Weights are fetched this many bytes before they are used.
 _AHEAD = 4096
-
-
-def _x86(name: str, dtype: str, *operands: Expr) -> Expr:
-    return tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{name}", *operands)
 
 
 class _Pairs(Dot):
@@ -46,17 +42,11 @@ class _Pairs(Dot):
 
     def in_turn(self, loops: Loops, steps: range) -> Iterator[Index]:
         """If it saw all the additions, LLVM would take one sum at a time, and spill the rest."""
-        if not self.is_partial or len(steps) == 2:
+        if len(steps) == 2:
             yield from steps
             return
         with loops.loop("steps", hidden(expr.index(len(steps) // 2))) as pair:
             yield from (steps[0] + 2 * pair + i for i in range(2))
-
-    def _as_bytes(self, codes: Expr, activations: Expr) -> tuple[Expr, Expr]:
-        count, repeated = 4 * self.lanes, spread(activations, self.lanes)
-        return tirx.reinterpret(f"uint8x{count}", codes), tirx.reinterpret(
-            f"int8x{count}", repeated
-        )
 
     def _products(self, codes: Expr, activations: Expr) -> Expr:
         a, b = (tirx.reinterpret(self._halves, x) for x in (codes, spread(activations, self.lanes)))
@@ -75,23 +65,22 @@ class _Pairs(Dot):
 class _Avx(_Pairs):
     def _products(self, codes: Expr, activations: Expr) -> Expr:
         name = "avx2.pmadd.ub.sw" if self.lanes == 8 else "avx512.pmaddubs.w.512"
-        return _x86(name, self._halves, *self._as_bytes(codes, activations))
+        unsigned = tirx.reinterpret(f"uint8x{4 * self.lanes}", codes)
+        signed = tirx.reinterpret(f"int8x{4 * self.lanes}", spread(activations, self.lanes))
+        return dots.x86(name, self._halves, unsigned, signed)
 
     def widened(self, partial: Expr) -> Expr:
-        name = "avx2.pmadd.wd" if self.lanes == 8 else "avx512.pmaddw.d.512"
         ones = spread(tirx.const(1, "int16"), 2 * self.lanes)
-        return _x86(name, self._words, tirx.reinterpret(self._halves, partial), ones)
+        return dots.pair_sums(tirx.reinterpret(self._halves, partial), ones, self.lanes)
 
 
-class _Vnni(_Pairs):
-    bits, is_partial = 8, False
-
-    def steps(self, bits: int) -> int:
-        return STEPS
+class _Vnni(Dot):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
 
     def add(self, total: Expr, codes: Expr, activations: Expr) -> Expr:
-        name = f"avx512.vpdpbusd.{32 * self.lanes}"
-        return _x86(name, self._words, total, *self._as_bytes(codes, activations))
+        repeated = spread(activations, self.lanes)
+        return dots.Dot("uint8", "int8").instruction(total, codes, repeated, self.lanes)
 
 
 def _dot(cpu: Cpu) -> Dot:

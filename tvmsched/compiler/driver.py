@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from tvmsched.model.specialiser import Compile
 from tvmsched.partition.costs import TYPICAL_CPU, Speed, Speeds
 from tvmsched.partition.placer import Placer
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.host import locks, memory
+from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import Plan, Shape, is_cpu
 from tvmsched.runtime.plan.signature import CallSignature
 
@@ -176,10 +175,6 @@ def compiler(
             raise type(error)(f"{source.name}: {error}") from None
         plan = replace(plan, for_stream=call.for_stream)
         _keep(key if is_cached else None, plan)
-        if source.decoding:
-            del graph
-            gc.collect()
-            memory.trim()
         on_compiled(plan)
         return plan
 

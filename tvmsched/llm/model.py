@@ -112,7 +112,7 @@ class LanguageModel:
     def encode(self, prompt: Any, *, chat: bool = True) -> list[int]:
         """Return the token ids that `generate` would feed for a prompt."""
         vocabulary = self._vocabulary
-        if isinstance(prompt, str) and not (chat and vocabulary.template):
+        if self._is_continued(prompt, chat):
             return vocabulary.encode(prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
@@ -145,9 +145,11 @@ class LanguageModel:
             raise InputError(f"max_tokens is None or a whole number, 0 or more, not {max_tokens!r}")
         sampler = Sampler(temperature, top_k, top_p, seed)
         ids = self._checked(self.encode(prompt, chat=chat), 0).tolist()
-        is_continued = isinstance(prompt, str) and not (chat and self._vocabulary.template)
         most = min(self.context + 1 - len(ids), self.context if max_tokens is None else max_tokens)
-        return Generation(self, ids, most, sampler, is_continued)
+        return Generation(self, ids, most, sampler, self._is_continued(prompt, chat))
+
+    def _is_continued(self, prompt: Any, chat: bool) -> bool:
+        return isinstance(prompt, str) and not (chat and self._vocabulary.template)
 
     def _checked(self, tokens: Any, held: int) -> np.ndarray:
         try:

@@ -64,6 +64,6 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def trim() -> None:
-    """Give the OS what has been freed, which glibc would keep. Compiling leaves much of that."""
+    """Give the OS what has been freed, which glibc would keep."""
     if release := getattr(ctypes.CDLL(None), "malloc_trim", None):
         release(0)

@@ -30,13 +30,13 @@ def _stored(node: Node, shape: tuple[int, int]) -> tuple[WeightType, Callable[..
     """Return a matrix's type, what reads it, and the tensors that that is given."""
     (outputs, inputs), name, bits = shape, node.get("format", ""), node.get("bits", 0)
     if form := blocks.FORMATS.get(name):
-        due = outputs * inputs // form.elements * form.size
-        fits = inputs % form.elements == 0 and node.shape(1) == (due,)
+        fits = form.fits(node.shape(1), shape)
         node.require(fits, f"its bytes are not whole blocks of {name} for a shape of {shape}")
         return form.type, lambda x: blocks.from_gguf(x, form, shape), [node[1]]
     if name == "nbits":
         block, zeros = node.get("block_size", 0), node[3]
-        node.require(bits in (2, 4, 8) and block >= 16 and block.bit_count() == 1, "no such blocks")
+        fits = bits in (2, 4, 8) and block >= 16 and block.bit_count() == 1
+        node.require(fits, "bits must be 2, 4 or 8, and block_size a power of two from 16 up")
         count = ceil_div(inputs, block)
         floats = "float16" if node.dtype(2) == "float16" else "float32"
         kind = WeightType(bits, floats, block, 1 << bits - 1)

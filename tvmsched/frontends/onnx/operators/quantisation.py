@@ -114,8 +114,7 @@ def _dequantise_blocks(node: Node) -> relax.Expr:
     name, shape = node.get("format", ""), node.get("shape")
     if not name.startswith("gguf:") or (form := blocks.FORMATS.get(name[5:])) is None:
         raise node.unsupported(f"the format {name!r}")
-    due = math.prod(shape) // form.elements * form.size
-    fits = shape[-1] % form.elements == 0 and node.shape() == (due,)
+    fits = form.fits(node.shape(), shape)
     node.require(fits, f"its bytes are not whole blocks of {name} for a shape of {shape}")
     values = node.te(lambda x: blocks.dequantise(x, form, shape), node[0])
     return node.cast(values, _named_type(node, "output_dtype", "float32"))
