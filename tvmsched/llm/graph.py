@@ -81,7 +81,9 @@ class Decoder:
         """Compute nothing more for the other tokens, once all their keys and values are cached."""
         before, rest = self.nodes[: self._attended], self.nodes[self._attended :]
         is_by_token = all(node.op_type in {"Constant", *_BY_TOKEN} for node in rest)
-        computed = {x for node in before if node.op_type != "Constant" for x in node.output if x}
+        computed = {IDS}
+        for node in (node for node in before if not computed.isdisjoint(node.input)):
+            computed.update(filter(None, node.output))
         read = dict.fromkeys(x for node in rest for x in node.input if x in computed)
         self.nodes = before
         for name in read if is_by_token else ():

@@ -70,6 +70,18 @@ def test_gguf(family, tmp_path):
     assert lm.encode("Hi") == model.tokenizer.encode("<|user|>Hi<|end|><|assistant|>").ids
 
 
+def test_a_split_gguf_file_with_its_own_rotary_factors(tmp_path, monkeypatch):
+    class Writer(gguf.GGUFWriter):
+        def __init__(self, path, family):
+            super().__init__(path, family, split_max_tensors=5)
+            self.add_tensor("rope_freqs.weight", np.float32(100 ** (np.arange(8) / 8)))
+
+    model = Checkpoint(tmp_path / "hf", layers=1, rope_theta=5.0)
+    monkeypatch.setattr(gguf, "GGUFWriter", Writer)
+    to_gguf.write(model.folder, tmp_path / "x.gguf", lambda _: Types.F32)
+    model.check(llm.load(tmp_path / "x-00002-of-00003.gguf"))
+
+
 def test_a_sentencepiece_vocabulary_merges_by_score():
     pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
     tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *pieces]
@@ -104,10 +116,12 @@ def _genai(folder, **attention):
     x = net.GatherBlockQuantized(table, ids, head[1], bits=4, block_size=32, **MS)
     qkv = linear(net.SimplifiedLayerNormalization(x, net.random(64)), matrix(128, 64), 128)
     options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3} | attention | MS
+    # A weight that is computed before the last attention is no token's, and must stay whole.
+    scale = net.Identity(net.random(64))
     y, *_ = net.GroupQueryAttention(
         qkv, "", "", *past, *lengths, np.cos(angles), np.sin(angles), **options
     )
-    y = net.SkipSimplifiedLayerNormalization(x, linear(y, matrix(64, 64), 64), net.random(64), **MS)
+    y = net.SkipSimplifiedLayerNormalization(x, linear(y, matrix(64, 64), 64), scale, **MS)
     proto, decoder = net.model(logits := linear(y, head, 260)), {"head_size": 16, "hidden_size": 64}
     config = {"type": "llama", "context_length": 200, "vocab_size": 260}
     config["decoder"] = decoder | {"outputs": {"logits": logits}}
