@@ -21,8 +21,6 @@ _PROMPT = 32
 class Regime:
     peak: Sequence[int]
     """These are the numbers of the largest call, for which the budgets must have room."""
-    tokens: int
-    """That call has so many."""
     homes: Mapping[Origin, str] | None = None
     """If that is decided already, the weights and the state of each node are on this device."""
 
@@ -37,7 +35,7 @@ def plan_for(
     longest = max(decoding.chunk, *(call.numbers[places[name]] for name in decoding.rows))
     rows = dict.fromkeys(decoding.rows, min(1 << (longest - 1).bit_length(), decoding.context))
     token, peak = (source.call_with(rows | {decoding.tokens: n}) for n in (1, decoding.chunk))
-    regime = Regime(peak.numbers, decoding.chunk)
+    regime = Regime(peak.numbers)
     plan, least = make(token, regime), min(_PROMPT, decoding.chunk)
     if is_prompt := call.numbers[places[decoding.tokens]] >= least:
         plan = make(peak, replace(regime, homes=_homes(plan)))

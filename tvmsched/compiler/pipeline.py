@@ -50,6 +50,8 @@ _Analyse = Callable[[Callable[[Origin], object]], Dataflow]
 
 # Other operations take about this many times longer than a contraction's.
 _SLOWER = 4
+# The plan that a prompt gets may pack its arena less well than the one that room was left for.
+_SLACK = 0.01
 
 
 def build_plan(
@@ -97,13 +99,15 @@ def _placed(
     def draft(decision: Decision) -> _Draft:
         return _Draft(graph, analyse(decision.placer.device_of), decision, cpu, cache)
 
-    def fitted(optimiser: Optimiser, prompt: int = 0) -> Decision:
+    def fitted(optimiser: Optimiser, *, leaves_room: bool = False) -> Decision:
         doubled = False
         while True:
             decision = optimiser.decide(for_stream=for_stream)
             needs = draft(decision).footprints(peak, doubled) if budgets else {}
-            if prompt:
-                needs = {k: optimiser.with_room_to_ship(k, x, prompt) for k, x in needs.items()}
+            for device in needs if leaves_room else ():
+                if prompt := optimiser.for_a_prompt(device):
+                    size = draft(prompt).footprints(peak, False)[device]
+                    needs[device] = max(needs[device], size + int(size * _SLACK))
             if not (over := [device for device, size in needs.items() if size > budgets[device]]):
                 return decision
             # State that has outgrown a budget gets room to double, so as to be placed seldom.
@@ -115,11 +119,12 @@ def _placed(
     if not regime:
         return draft(fitted(Optimiser(pieces, placer, speeds)))
     if (homes := regime.homes) is None:
-        decision = fitted(first := Optimiser(pieces, placer, speeds), regime.tokens)
+        first = Optimiser(pieces, placer, speeds, is_serial=True)
+        decision = fitted(first, leaves_room=True)
         if not first.could_gain_by_shipping():
             return draft(decision)
         homes = {node: decision.placer.device_of(node) for x in pieces for node in x.origins}
-    return draft(fitted(Optimiser(pieces, placer, speeds, homes)))
+    return draft(fitted(Optimiser(pieces, placer, speeds, homes, is_serial=True)))
 
 
 def _analyser(graph: Graph) -> _Analyse:

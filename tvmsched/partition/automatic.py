@@ -14,7 +14,7 @@ from tvmsched.partition import overlap, solver
 from tvmsched.partition.costs import Speed, duration
 from tvmsched.partition.placer import Placer
 from tvmsched.partition.problem import Assignment, Problem, Task, fits
-from tvmsched.runtime.plan import HOST, Fault, Origin, Work, is_cpu
+from tvmsched.runtime.plan import HOST, Fault, Origin, Work, is_cpu, timeline
 
 _SECONDS_FOR_EACH_PASS = 4
 # Estimates are no better than this, so a smaller gain leaves work on the earlier device.
@@ -62,8 +62,14 @@ class Optimiser:
         placer: Placer,
         speeds: Mapping[str, Speed],
         homes: Mapping[Origin, str] | None = None,
+        *,
+        is_serial: bool = False,
     ) -> None:
-        """With `homes`, weights and caches stay there. Weights may be shipped to others."""
+        """With `homes`, weights and caches stay there. Weights may be shipped to others.
+
+        If the model `is_serial`, as a decoder is, devices take turns, and each turn is waited for.
+        """
+        self._is_serial = is_serial
         self._pieces, self._placer, self._speeds, self._homes = pieces, placer, speeds, homes
         self._constraints = placer.constraints
         self._budgets = placer.constraints.request.budgets
@@ -115,8 +121,10 @@ class Optimiser:
             for device, most in self._budgets.items()
         }
 
-    def _shipping(self, piece: Piece, device: str) -> float:
-        return self._speed(device).copy(piece.weight_bytes // piece.constants) * piece.constants
+    def _shipped(self, piece: Piece, device: str, seconds: float) -> float:
+        """Return the time of a kernel that takes these seconds, with the copies of its weights."""
+        copying = self._speed(device).copy(piece.weight_bytes // piece.constants) * piece.constants
+        return max(seconds, copying) if timeline.prefetches(device) else seconds + copying
 
     def _left_out(self, device: str) -> list[int]:
         """Return the pieces that a device with a budget could run, with their weights shipped."""
@@ -124,19 +132,28 @@ class Optimiser:
         able = (i for i, piece in pieces if piece.constants and device in self._options[i])
         return [i for i in able if is_cpu(self._chosen[i])]
 
-    def with_room_to_ship(self, device: str, needed: int, tokens: int) -> int:
-        """Return what a device needs under the last decision, if prompts are to pass through it."""
-        passing = [piece for i in self._left_out(device) if (piece := self._pieces[i]).grows]
-        if not (passing and self.movable(device)):
-            return needed
-        held = sum(x for x, name in zip(self._sizes, self._chosen, strict=True) if name == device)
-        # Half as much again is for the tensors that live on beside a kernel's own.
-        activations = max(map(self._in_hand, passing)) * tokens * 3 // 2
-        return max(needed, held + activations) + max(piece.weight_bytes for piece in passing)
+    def for_a_prompt(self, device: str) -> Decision | None:
+        """Return the last decision with a prompt's work on one device, to see the room it takes.
+
+        Caches stay where they are, and so do the weights that only the last token needs.
+        """
+        left_out = [self._pieces[i] for i in self._left_out(device)]
+        widest = max((piece.weight_bytes for piece in left_out if piece.grows), default=0)
+        if not (widest and self.movable(device)):
+            return None
+        shipped = frozenset(piece.anchor for piece in left_out if piece.weight_bytes <= widest)
+        decided: dict[Origin, tuple[str, str]] = {}
+        faults = list(self._placer.faults)
+        for piece, home, options in zip(self._pieces, self._chosen, self._options, strict=True):
+            moves = device in options and (piece.anchor in shipped or not piece.weight_bytes)
+            decided |= dict.fromkeys(piece.origins, (device if moves else home, ""))
+            if not moves and home not in options:
+                faults += [Fault(x, "budget", "", (piece.anchor.name,)) for x in options]
+        return Decision(Placer(self._constraints, faults, decided), [], shipped)
 
     def could_gain_by_shipping(self) -> bool:
         return any(
-            self._costs[i][device] + self._shipping(self._pieces[i], device)
+            self._shipped(self._pieces[i], device, self._costs[i][device])
             < self._speed(self._chosen[i]).estimate(self._pieces[i].work)
             for device in self._budgets
             for i in self._left_out(device)
@@ -149,10 +166,8 @@ class Optimiser:
         def on(device: str) -> float:
             back = piece.output_bytes * (piece.is_returned and not is_cpu(device))
             speed = self._speed(device)
-            shipping = self._shipping(piece, device) if self._ships(piece, device) else 0
-            return (
-                speed.kernel(piece.origins, piece.work, piece.repeats) + speed.copy(back) + shipping
-            )
+            seconds = speed.kernel(piece.origins, piece.work, piece.repeats) + speed.copy(back)
+            return self._shipped(piece, device, seconds) if self._ships(piece, device) else seconds
 
         if not piece.origins:
             return {HOST: 0.0}
@@ -174,6 +189,7 @@ class Optimiser:
 
     def _problem(self, *, with_inertia: bool) -> Problem:
         names, tasks, pin = self._constraints.machine.devices, [], dict[Hashable, str]()
+        handoff = overlap.HANDOFF * self._is_serial
         for i, (piece, name) in enumerate(zip(self._pieces, self._names, strict=True)):
             costs = {d: x for d, x in self._costs[i].items() if (i, d) not in self._barred}
             costs = costs or self._costs[i]
@@ -181,7 +197,8 @@ class Optimiser:
             for device in list(costs)[1:] if with_inertia else ():
                 costs[device] += self._inertia(first, device, costs[device])
             copies = {d: self._speed(d).copy(piece.output_bytes) * piece.copies for d in names}
-            far = {d: seconds for d, seconds in copies.items() if not is_cpu(d)}
+            far = {d: seconds + handoff for d, seconds in copies.items() if not is_cpu(d)}
+            copies |= far
             is_callers = piece.is_returned or not piece.origins
             reads = [self._names[x] for x in piece.inputs]
             task = Task(name, costs, self._sizes[i], reads, far if is_callers else copies)
@@ -198,7 +215,7 @@ class Optimiser:
         serial, bound = solver.least_latency(cautious, deadline())
         processors = list(map(self._constraints.machine.processor, problem.devices))
         groups, chosen = list(map(processors.index, processors)), serial
-        if len(set(groups)) > 1:
+        if len(set(groups)) > 1 and not self._is_serial:
             second_pass = solver.least_load if for_stream else overlap.least_makespan
             chosen = second_pass(problem, groups, serial, deadline())
         self._chosen = [problem.devices[device] for device in chosen]

@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Iterator
 
 from tvmsched.partition.problem import Assignment, Problem, fits
 
 _BISECTIONS = 12
 _MOST_POLISHED = 6
+# A run that fills a device may end this many tasks early, where less has to be copied.
+_MOST_CUTS = 32
 
 
 def search(problem: Problem, deadline: float) -> Assignment | None:
     """Put a price on memory, and raise it until the cheapest placement fits."""
     order = _depth_first(problem)
     found = [_repaired(problem, [min(costs, key=costs.__getitem__) for costs in problem.costs])]
+    found += _filled(problem)
     scale = sum(max(costs.values()) - min(costs.values()) for costs in problem.costs) or 1.0
     for cuts in _cuts(problem, order):
         price, low, high = 0.0, 0.0, math.inf
@@ -29,6 +33,23 @@ def search(problem: Problem, deadline: float) -> Assignment | None:
     best = sorted({tuple(x) for x in found if x}, key=problem.latency)[:_MOST_POLISHED]
     polished = (_polished(problem, list(x), deadline) for x in best)
     return min(polished, key=problem.latency, default=None)
+
+
+def _filled(problem: Problem) -> Iterator[Assignment | None]:
+    """Fill each budget with one run of the first tasks, and of the last.
+
+    Where layers are alike, a price on memory takes all of them or none.
+    """
+    every = range(len(problem.tasks))
+    limited = (device for device, most in enumerate(problem.capacity) if most < math.inf)
+    for device, order in itertools.product(limited, (every, every[::-1])):
+        rest = [min(x.keys() - {device} or x, key=x.__getitem__) for x in problem.costs]
+        able = [task for task in order if device in problem.costs[task]]
+        totals = itertools.accumulate(problem.sizes[task] for task in able)
+        count = sum(fits(total, problem.capacity[device]) for total in totals)
+        runs = (set(able[:stop]) for stop in range(max(count - _MOST_CUTS, 0), count + 1))
+        cuts = ([device if task in run else rest[task] for task in every] for run in runs)
+        yield _repaired(problem, min(cuts, key=problem.latency))
 
 
 def _depth_first(problem: Problem) -> list[int]:

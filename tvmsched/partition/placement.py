@@ -81,9 +81,10 @@ class Placement(Sequence[PlacedStep]):
         for run in timeline.runs(self._plan, processor, stepwise=True):
             (number,) = run.steps
             ready = (ends[x] + overlap.HANDOFF * (x.worker != run.worker) for x in run.after)
-            began = max([ends.get(processor(run.device), 0.0), *ready])
+            lane = (run.device, "copies") if run.is_prefetch else processor(run.device)
+            began = max([ends.get(processor(run.device), 0.0), ends.get(lane, 0.0), *ready])
             legs = max(len(self._plan.steps[number].copy) - 1, 1)
-            ends[run] = ends[processor(run.device)] = began + self[number].seconds / legs
+            ends[run] = ends[lane] = began + self[number].seconds / legs
             spans.append((number, run.device, began, ends[run]))
         return spans
 

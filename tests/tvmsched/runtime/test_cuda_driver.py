@@ -212,3 +212,31 @@ _SHARED = "__shared__ float s[64];\n"
 )
 def test_the_simulator_faults_where_a_gpu_would(body, threads, shared, message, simulated):
     _run(_LAUNCH.format(body=body, threads=threads, shared=shared, message=message), simulated)
+
+
+@pytest.mark.thorough
+def test_shipped_weights_travel_while_the_kernel_before_runs(simulated, tmp_path):
+    """The simulator copies as late as it may, so a kernel that didn't wait would read NaN."""
+    script = f"""
+        from pathlib import Path
+        from tests.decoders import Checkpoint
+        from tests.tvmsched.llm.test_placement import FAST, SLOW
+        from tvmsched import llm
+        from tvmsched.runtime.plan import timeline
+
+        model, budget = Checkpoint(Path({str(tmp_path)!r}), layers=3, hidden=128), 450_000
+        options = dict(memory=dict(cuda=budget), costs=dict(cuda=FAST, cpu=SLOW), fallback=None)
+        lm = llm.load(model.folder, devices=["cuda", "cpu"], **options)
+        model.check(lm, steps=(32, 1))
+        assert 0 < lm.memory["cuda:0"] <= budget
+
+        plan = lm.placement.prompt._plan
+        runs = timeline.runs(plan, str, stepwise=True)
+        large = [x for x in runs if x.is_prefetch and plan.buffers[x.leg[0]].size > 30_000]
+        assert len(large) >= 5
+        for copy in large[1:]:
+            (reader,) = (x for x in runs if copy in x.after)
+            between = runs[runs.index(copy) : runs.index(reader)]
+            assert any(x.device == "cuda:0" and not x.leg for x in between)
+    """
+    _run(script, simulated)

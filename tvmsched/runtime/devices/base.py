@@ -101,6 +101,10 @@ class Stream(abc.ABC):
     def upload(self, target: Place, source: np.ndarray) -> Event | None:
         """Start a copy of a flat array of bytes to the device."""
 
+    def prefetch(self, target: Place, source: np.ndarray) -> Event | None:
+        """Start an upload that later work may overtake. Wait for it before using `target`."""
+        return self.upload(target, source)
+
     @abc.abstractmethod
     def download(self, target: np.ndarray, source: Place) -> Event | None:
         """Start filling a flat array of bytes from the device."""

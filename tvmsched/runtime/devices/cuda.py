@@ -114,12 +114,14 @@ class _Order:
         self._latest: c_void_p | None = None
 
     @contextlib.contextmanager
-    def on(self, stream: c_void_p) -> Iterator[None]:
+    def on(self, stream: c_void_p, *, holds_up: bool = True) -> Iterator[None]:
+        """Have some work follow all before it, and if it `holds_up`, precede all after it."""
         if self._latest not in (None, stream):
             call("cuStreamWaitEvent", stream, self._event.handle, 0)
         yield
-        call("cuEventRecord", self._event.handle, stream)
-        self._latest = stream
+        if holds_up:
+            call("cuEventRecord", self._event.handle, stream)
+            self._latest = stream
 
 
 class CudaStream(Stream):
@@ -145,14 +147,16 @@ class CudaStream(Stream):
     def _order(self, place: Place) -> _Order | None:
         return self._arenas.get(owner) if isinstance(owner := place.memory.owner, Owned) else None
 
-    def _transfer(self, host: np.ndarray, place: Place, *, is_upload: bool) -> Event:
+    def _transfer(
+        self, host: np.ndarray, place: Place, *, is_upload: bool, holds_up: bool = True
+    ) -> Event:
         order, stream = self._order(place), self._uploads if is_upload else self._downloads
         stream = stream if order else self._kernels
 
         def start(ours: np.ndarray) -> None:
             ends = _at(place), c_void_p(ours.ctypes.data)
             name = "cuMemcpyHtoDAsync_v2" if is_upload else "cuMemcpyDtoHAsync_v2"
-            with order.on(stream) if order else contextlib.nullcontext():
+            with order.on(stream, holds_up=holds_up) if order else contextlib.nullcontext():
                 call(name, *ends[:: 1 if is_upload else -1], c_size_t(host.size), stream)
 
         with self._gpu.using("copy"):
@@ -181,6 +185,9 @@ class CudaStream(Stream):
 
     def upload(self, target: Place, source: np.ndarray) -> Event:
         return self._transfer(source, target, is_upload=True)
+
+    def prefetch(self, target: Place, source: np.ndarray) -> Event:
+        return self._transfer(source, target, is_upload=True, holds_up=False)
 
     def download(self, target: np.ndarray, source: Place) -> Event:
         return self._transfer(target, source, is_upload=False)

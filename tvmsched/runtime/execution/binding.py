@@ -111,7 +111,8 @@ class Binding:
                 return context.stream.copy(written, read)
             if self._plan.buffers[source].device == run.device:
                 return context.stream.download(cpu.view(written), read)
-            return context.stream.upload(written, cpu.view(read))
+            upload = context.stream.prefetch if run.is_prefetch else context.stream.upload
+            return upload(written, cpu.view(read))
 
     def _start(self, run: Run, call: Invocation) -> Event | None:
         interrupts.check()

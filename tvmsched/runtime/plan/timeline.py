@@ -13,6 +13,8 @@ from tvmsched.runtime.plan import CONSTANT, HOST, Plan, is_cpu, nesting
 
 Processors = Callable[[str], str]
 """This gives each device a name that it shares with the devices that compete for its cores."""
+# A kernel with this many times fewer weights than a copy has would hide little of it.
+_LIKE = 16
 
 
 @dataclass(eq=False)
@@ -27,6 +29,13 @@ class Run:
     """A marker stands alone if its loop or branch is not wholly on one CPU."""
     after: list[Run] = field(default_factory=list)
     is_awaited: bool = False
+    is_prefetch: bool = False
+    """If so, it copies weights while its device runs the kernels before their reader."""
+
+
+def prefetches(device: str) -> bool:
+    """Return whether a device can take in weights while it computes."""
+    return device.startswith("cuda:")
 
 
 def runs(plan: Plan, processors: Processors, *, stepwise: bool = False) -> list[Run]:
@@ -35,7 +44,7 @@ def runs(plan: Plan, processors: Processors, *, stepwise: bool = False) -> list[
     if any(step.marker for step in plan.steps):
         _in_one_thread(plan, single, stepwise=stepwise)
     else:
-        single = _just_in_time(plan, single)
+        single = _prefetched(plan, _just_in_time(plan, single))
         _link(plan, single)
     if stepwise:
         return single
@@ -92,13 +101,13 @@ def _in_one_thread(plan: Plan, single: Sequence[Run], *, stepwise: bool) -> None
 
 
 def _link(plan: Plan, single: Sequence[Run]) -> None:
-    """Have each run wait for the downloads, and the other threads' runs, that it reads from."""
+    """Have each run wait for the downloads, prefetches and other threads' runs that it reads."""
     writers: dict[int, Run] = {}
     for run in single:
         step = plan.steps[run.steps[0]]
         for source in dict.fromkeys(writers[b] for b in run.leg or step.buffers if b in writers):
             is_download = source.leg and not is_cpu(source.device) and source.device != run.device
-            if is_download or source.worker != run.worker:
+            if is_download or source.is_prefetch or source.worker != run.worker:
                 run.after.append(source)
                 source.is_awaited = True
         writers |= dict.fromkeys(run.leg[1:] if run.leg else step.written, run)
@@ -128,6 +137,25 @@ def _just_in_time(plan: Plan, ordered: list[Run]) -> list[Run]:
             waiting[run.leg[1]] = run
         else:
             add(run)
+    return found
+
+
+def _prefetched(plan: Plan, ordered: list[Run]) -> list[Run]:
+    """Move each copy of weights before the last kernel whose own weights are of a like size."""
+    found: list[Run] = []
+    weights = {b for b, buffer in enumerate(plan.buffers) if buffer.kind in CONSTANT}
+    for run in ordered:
+        position = len(found)
+        if run.leg and run.leg[0] in weights and prefetches(run.device):
+            weights.add(run.leg[1])
+            least, run.is_prefetch = plan.buffers[run.leg[0]].size / _LIKE, True
+            for earlier in reversed(range(position)):
+                step = plan.steps[found[earlier].steps[0]]
+                read = sum(plan.buffers[b].size for b in weights.intersection(step.buffers))
+                if step.launches and step.device == run.device and read >= least:
+                    position = earlier
+                    break
+        found.insert(position, run)
     return found
 
 
