@@ -104,17 +104,22 @@ def _minilm(path: Path) -> None:
         _export(BertModel(config, add_pooling_layer=False), path, tokens())
 
 
-def _quantised_resnet50(path: Path) -> None:
-    from onnxruntime import quantization
+def _quantised(name: str) -> Benchmark:
+    """Quantise an image model with ONNX Runtime's static quantiser: QDQ, by channel."""
 
-    class Reader(quantization.CalibrationDataReader):
-        feeds = iter([_image(224, 4)])
+    def write(path: Path) -> None:
+        from onnxruntime import quantization
 
-        def get_next(self) -> Feed | None:
-            return next(self.feeds, None)
+        class Reader(quantization.CalibrationDataReader):
+            feeds = iter([_image(224, 4)])
 
-    plain = exports.path_of("resnet50", path.parents[1], HEADLINE["resnet50"].write)
-    quantization.quantize_static(plain, path, Reader(), per_channel=True)
+            def get_next(self) -> Feed | None:
+                return next(self.feeds, None)
+
+        plain = exports.path_of(name, path.parents[1], HEADLINE[name].write)
+        quantization.quantize_static(plain, path, Reader(), per_channel=True)
+
+    return Benchmark(write, functools.partial(_image, 224))
 
 
 def _paddle_detector(path: Path) -> None:
@@ -136,12 +141,13 @@ OTHERS = {
     "shufflenet": _torchvision("shufflenet_v2_x1_0", 231),
 }
 """These models have odd sizes and numbers of channels."""
+QUANTISED = {f"{x}-int8": _quantised(x) for x in ("resnet50", "resnet18", "mobilenetv2")}
 DEPLOYED = {
-    "resnet50-int8": Benchmark(_quantised_resnet50, functools.partial(_image, 224)),
+    "resnet50-int8": QUANTISED["resnet50-int8"],
     "paddleocr": Benchmark(_paddle_detector, lambda n: {"x": _image(736, n)["pixel_values"]}),
 }
-"""The first is from ONNX Runtime's static quantiser. The second finds text in a page."""
-MODELS = HEADLINE | OTHERS | DEPLOYED
+"""The last finds text in a page."""
+MODELS = HEADLINE | OTHERS | QUANTISED | DEPLOYED
 
 
 def add_arguments(parser: argparse.ArgumentParser, default: Collection[str] = HEADLINE) -> None:

@@ -23,6 +23,11 @@ def shared(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
     return tirx.Let(name, value, use(name))
 
 
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Return `a * b + c` in one instruction, and so with one rounding, where there is one."""
+    return tirx.call_intrin(str(a.ty.dtype), "tirx.fma", a, b, c)
+
+
 def isnan(x: Expr) -> Expr:
     # TVM's own isnan makes the vectoriser give up on the whole statement.
     return shared(x, lambda x: tirx.Not(tirx.EQ(x, x)))

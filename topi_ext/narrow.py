@@ -74,6 +74,19 @@ def encode(value: Expr, dtype: str, *, saturate: bool = True, mode: str = "up") 
     return shared(bits, lambda x: _encode_float(x, dtype, saturate))
 
 
+def bfloat16(value: Expr) -> Expr:
+    """Return the bits of the nearest bfloat16, in fewer steps than `encode`: a NaN has no sign."""
+
+    def rounded(x: Expr) -> Expr:
+        word, (one, half, shift, nan) = (
+            tirx.reinterpret("uint32", x),
+            (tirx.const(n, "uint32") for n in (1, 0x7FFF, 16, 0x7FC0)),
+        )
+        return Select(tirx.EQ(x, x), word + half + (word >> shift & one) >> shift, nan)
+
+    return shared(value, rounded).astype("uint16")
+
+
 def _encode_power(size: Expr, saturate: bool, mode: str) -> Expr:
     more = {"up": (1 << _FRACTION) - 1, "nearest": 1 << _FRACTION - 1, "down": 0}[mode]
     least, most = 1 << 22, 0xFE << _FRACTION

@@ -207,9 +207,14 @@ def inverse_of(peak: Expr) -> Expr:
     return tirx.Div(_float(127), Select(size > _float(_LEAST_PEAK), size, _float(_LEAST_PEAK)))
 
 
+def whole(x: Expr) -> Expr:
+    """Return the integer by which a float exceeds ROUNDER."""
+    return tirx.reinterpret("int32", x) - integer(0x4B400000)
+
+
 def nearest(x: Expr) -> Expr:
     """Return the integer nearest to a small float."""
-    return tirx.reinterpret("int32", Add(x, _float(ROUNDER))) - integer(0x4B400000)
+    return whole(Add(x, _float(ROUNDER)))
 
 
 def offset(zero: int | None, total: Expr, scale: Expr) -> Expr:

@@ -11,8 +11,8 @@ from topi_ext import expr, math
 _FUNCTIONS = {
     f"tirx.{name}": name
     for name in """
-        acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp exp10 exp2 fabs floor fmod
-        hypot log log10 log1p log2 pow sin sinh sqrt tan tanh trunc
+        acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp exp10 exp2 fabs floor fma
+        fmod hypot log log10 log1p log2 pow sin sinh sqrt tan tanh trunc
     """.split()
 } | {"tirx.round": "rint", "tirx.nearbyint": "rint"}
 # C computes these in a wider type, so that they would overflow only when they are stored.

@@ -15,29 +15,13 @@ from tvm.tirx import Expr, Stmt, Var
 
 from schedules.loops import find
 from schedules.lowered import Lowered
-from topi_ext import expr, math
+from topi_ext import expr, narrow
 
 _NARROW, _WIDE, _BITS = "bfloat16", "float32", "uint16"
-_QUIET_NAN = 0x7FC0
-
-
-def _word(value: int) -> Expr:
-    return tirx.const(value, "uint32")
 
 
 def _from_bits(bits: Expr) -> Expr:
-    return tirx.reinterpret(_WIDE, tirx.LShift(bits.astype("uint32"), _word(16)))
-
-
-def _to_bits(value: Expr) -> Expr:
-    """Round a float32 to the nearest bfloat16, and a tie to the even one."""
-
-    def rounded(x: Expr) -> Expr:
-        word = tirx.reinterpret("uint32", x)
-        even = word + _word(0x7FFF) + ((word >> _word(16)) & _word(1))
-        return tirx.Select(tirx.EQ(x, x), even >> _word(16), _word(_QUIET_NAN))
-
-    return math.shared(value, rounded).astype(_BITS)
+    return narrow.decode(bits, _NARROW)
 
 
 def widened(function: Lowered, finish: Callable[[Expr], Expr]) -> Lowered:
@@ -77,7 +61,9 @@ class _Widener:
     def _bits(self, node: Expr) -> Expr:
         if type(node) is ir.TensorLoad and self._holds_bits(node.source):
             return self._element(node)
-        return _to_bits(self.value(node.value if type(node) is tirx.Cast else node).astype(_WIDE))
+        return narrow.bfloat16(
+            self.value(node.value if type(node) is tirx.Cast else node).astype(_WIDE)
+        )
 
     def value(self, node: Expr) -> Expr:
         kind, is_narrow = type(node), expr.dtype_of(node) == _NARROW

@@ -26,6 +26,7 @@ from tvmsched.errors import Error, ScheduleError, reason
 from tvmsched.model import module
 from tvmsched.model.module import Module
 from tvmsched.runtime import devices
+from tvmsched.runtime.host import cpu
 
 __all__ = ["build", "build_config", "decl_buffer", "lower", "verify_gpu_code"]
 
@@ -117,7 +118,8 @@ def lower(
     config = _config.get()
     with _reporting(f"lower {_checked(name)}"):
         if isinstance(schedule, DefaultSchedule):
-            lowered = schedule._lower(args, name, binds or {}, gpu.portable(schedule.target))
+            where = gpu.portable(schedule.target), cpu.thread_count(None)
+            lowered = schedule._lower(args, name, binds or {}, *where)
         else:
             lowered = emit.lower(schedule, args, name, binds or {})
     ours = [(0.5, peel)] * config.partition + [(1.5, s_tir.transform.InjectVirtualThread())]

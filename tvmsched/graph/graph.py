@@ -140,6 +140,8 @@ class GraphBuilder(relax.BlockBuilder):
         self.controls: dict[str, Control[Graph]] = {}
         self.updates: dict[relax.Expr, tuple[relax.Expr, relax.Expr, relax.Expr]] = {}
         """Each of these is a cache with rows written into it: the cache, the rows and the start."""
+        self.integers: dict[relax.Expr | None, Any] = {}
+        """This says which integers each of some float tensors was computed from, and how."""
         self._made: dict[object, Any] = {}
         self._new: dict[object, Any] = {}
         self._is_converting = False
@@ -159,13 +161,17 @@ class GraphBuilder(relax.BlockBuilder):
                 raise ValueError("its shape depends on how dynamic shapes compare")
         self.bindings += bindings
         self._made |= self._new
-        self.origins |= {binding.var: origins for binding in bindings}
+        for binding in bindings:
+            self.origins.setdefault(binding.var, origins)
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         """Return what `make` emits, which an earlier node of this graph may have emitted."""
-        if key not in self._made and key not in self._new:
+        if not self.has(key):
             self._new[key] = make()
         return self._made[key] if key in self._made else self._new[key]
+
+    def has(self, key: object) -> bool:
+        return key in self._made or key in self._new
 
     def tidied(self, value: relax.Expr) -> relax.Expr:
         """Return the value with its sizes spelled as they now are, for Relax to compare."""

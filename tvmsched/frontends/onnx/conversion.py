@@ -21,7 +21,7 @@ from topi_ext import narrow, sizes
 from topi_ext.sizes.facts import facts
 from tvmsched.errors import Error, NodeError, reason
 from tvmsched.frontends import custom
-from tvmsched.frontends.onnx import folding, operators, support
+from tvmsched.frontends.onnx import folding, operators, qdq, support
 from tvmsched.frontends.onnx.node import CONVERTERS, Node, Prefix
 from tvmsched.graph.graph import dtype_of, shape_of
 from tvmsched.runtime.plan import Origin
@@ -175,7 +175,9 @@ def _emit(node: Node, dtypes: Sequence[str]) -> list[Result]:
             return node.builder.retyped(result, dtype)
         return node.cast(result, dtype) if dtype in ("float16", *NARROW) else result
 
-    results = _bind(node, CONVERTERS.get(node.operator, Node.by_tvm)(node))
+    results = _bind(
+        node, qdq.converted(node, lambda x: _bind(x, CONVERTERS.get(x.operator, Node.by_tvm)(x)))
+    )
     return [narrowed(x, to) for x, to in zip(results, dtypes, strict=False)]
 
 

@@ -7,6 +7,7 @@ from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register th
     decoders,
     elementwise,
     indexing,
+    integers,
     normalisation,
     own,
     quantisation,
