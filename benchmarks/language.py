@@ -107,7 +107,7 @@ def main() -> None:
         ("prompt", 256),
         ("tokens", 64),
         ("rounds", 9),
-        ("threads", cpu.usable_cores()),
+        ("threads", cpu.thread_count(None)),
     ):
         parser.add_argument(f"--{name}", type=int, default=usual)
     parser.add_argument("--quality", action="store_true", help="also compare the logits")

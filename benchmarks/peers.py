@@ -37,8 +37,8 @@ def onnx_runtime(path: Path, feed: Feed, threads: int) -> Call:
     return lambda: session.run(None, feed)
 
 
-def open_vino(path: Path, feed: Feed, threads: int) -> Call:
-    """Compile a model with OpenVINO, in float32 and with its shapes fixed, as ours are."""
+def open_vino(path: Path, feed: Feed, threads: int, precision: str = "f32") -> Call:
+    """Compile a model with OpenVINO, with its shapes fixed."""
     import openvino
 
     core = openvino.Core()
@@ -46,7 +46,7 @@ def open_vino(path: Path, feed: Feed, threads: int) -> Call:
     model.reshape({name: list(x.shape) for name, x in feed.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": threads,
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()

@@ -96,7 +96,7 @@ def main() -> int:
         parser.error("openvino is missing: pip install --no-deps openvino")
     if options.avx2:
         os.environ |= {"TVMSCHED_CPU_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    paths, threads = chosen(parser, options), options.threads or cpu.usable_cores()
+    paths, threads = chosen(parser, options), cpu.thread_count(options.threads)
 
     cli.main(["devices"])
     peak = peers.peak_gflops(threads)

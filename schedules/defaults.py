@@ -13,7 +13,7 @@ import schedules.cpu
 import schedules.gpu
 from schedules import contractions, symbolic, target
 from schedules.cpu import intrinsics
-from schedules.hardware import Gpu
+from schedules.hardware import Cpu, Gpu
 from schedules.inline import Memory
 from schedules.loops import Loops, Phase, map_expressions
 from schedules.lowered import Lowered, Parameters
@@ -44,8 +44,15 @@ class DefaultSchedule:
         raise ScheduleError("a default schedule has no stages to change: use te.create_schedule")
 
     def _lower(
-        self, args: Sequence[object], name: str, binds: Mapping[te.Tensor, Var], gpu: Gpu
+        self,
+        args: Sequence[object],
+        name: str,
+        binds: Mapping[te.Tensor, Var],
+        gpu: Gpu,
+        cores: int,
     ) -> Lowered:
+        """A remote CPU says how many cores it has, and any other is taken to have `cores`."""
+        cpu = self.target.cpu if self.target.device else replace(self.target.cpu, cores=cores)
         parameters = Parameters(args, binds)
         ops = list(dict.fromkeys(x.op for x in tensors.producers_first(self._outputs)))
         parameters.require(self._outputs, as_tensors(ops))
@@ -67,7 +74,9 @@ class DefaultSchedule:
                     # Nests on the far side of an extern must see these nests' buffers.
                     may_branch = is_cpu and not any(isinstance(op, te.ExternOp) for op in ops)
                     for packs in _by_rows(loops, step) if may_branch else [True]:
-                        self._write(loops, step, set(stored.values()), gpu, packs)
+                        self._write(
+                            loops, step, set(stored.values()), cpu if is_cpu else gpu, packs
+                        )
                     continue
                 body = extern.splice(step, parameters, stored)
                 loops.emit(map_expressions(body, intrinsics.functions) if kind == "cpu" else body)
@@ -77,13 +86,13 @@ class DefaultSchedule:
         return parameters.finish(name, body, kind)
 
     def _write(
-        self, loops: Loops, program: Program, declared: set[Var], gpu: Gpu, packs: bool
+        self, loops: Loops, program: Program, declared: set[Var], on: Cpu | Gpu, packs: bool
     ) -> None:
         """Write each of a program's phases as a parallel loop or as a kernel."""
-        if self.target.kind == "cpu":
-            phases = schedules.cpu.phases(program, self.target.cpu, packs=packs)
+        if isinstance(on, Cpu):
+            phases = schedules.cpu.phases(program, on, packs=packs)
         else:
-            phases = schedules.gpu.phases(program, gpu)
+            phases = schedules.gpu.phases(program, on)
         for phase in phases:
             for buffer in phase.writes:
                 if buffer not in declared:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
@@ -26,20 +27,31 @@ class InstructionSet:
     dot: int = 0
     """One instruction adds this many integer products into each lane."""
     llvm_extras: tuple[str, ...] = ()
+    rounds: bool = False
+    """Products of float32 round their factors to bfloat16, so this is used only when asked for."""
 
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 _VNNI = (*_AVX512, "AVX512VNNI")
+_BF16 = (*_VNNI, "AVX512BF16"), 4, ("+avx512vnni", "+avx512bf16"), True
+_I8MM = ("ASIMDDP", "I8MM"), 8, ("+dotprod", "+i8mm")
+# Linux tells of I8MM, which NumPy doesn't ask about, in this bit of this auxiliary value.
+_HWCAP2, _HWCAP2_I8MM = 26, 1 << 13
+FEWEST_CORES = 4
+"""Kernels are divided for at least so many cores, so that most machines get the same code."""
 
 # Best first within each architecture.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
+        InstructionSet("avx512bf16", "x86_64", "x86-64-v4", 64, 32, *_BF16),
         InstructionSet("avx512vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI, 4, ("+avx512vnni",)),
         InstructionSet("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512, 2),
         InstructionSet("avx2", "x86_64", "x86-64-v3", 32, 16, _AVX2, 2),
         InstructionSet("sse2", "x86_64", "x86-64", 16, 16, (), 2),
+        InstructionSet("i8mm", "aarch64", "generic", 16, 32, *_I8MM),
+        InstructionSet("sdot", "aarch64", "generic", 16, 32, ("ASIMDDP",), 4, ("+dotprod",)),
         InstructionSet("neon", "aarch64", "generic", 16, 32),
     )
 }
@@ -53,10 +65,18 @@ class Cpu:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     cores: int = 1
-    """A remote CPU's count sizes its threads' scratch. The schedules suit any number of cores."""
+    """Kernels get tasks enough for so many threads. Their results must not depend on it."""
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.isa.vector_bytes // element_bytes)
+
+    @property
+    def has_many_cores(self) -> bool:
+        return self.cores > FEWEST_CORES
+
+    def shares_out(self, tasks: int) -> bool:
+        """Return whether so many equal tasks leave few of many cores idle in the last round."""
+        return not self.has_many_cores or -tasks % self.cores * 6 <= tasks
 
 
 @dataclass(frozen=True)
@@ -152,17 +172,24 @@ def host_machine() -> str:
 
 
 @functools.cache
-def host_instruction_sets() -> tuple[InstructionSet, ...]:
-    """Return the levels that this machine can run, best first."""
+def _host_features() -> set[str]:
     # NumPy asks both CPUID and the OS. LLVM's name for the CPU would not do: virtual
     # machines hide features that the model implies.
     from numpy._core._multiarray_umath import __cpu_features__ as present
 
-    return tuple(
-        isa
-        for isa in INSTRUCTION_SETS.values()
-        if isa.machine == host_machine() and all(present.get(name) for name in isa.features)
-    )
+    is_arm_linux = (host_machine(), platform.system()) == ("aarch64", "Linux")
+    has_i8mm = is_arm_linux and ctypes.CDLL(None).getauxval(_HWCAP2) & _HWCAP2_I8MM
+    return {name for name, is_there in (present | {"I8MM": has_i8mm}).items() if is_there}
+
+
+def _runs_here(isa: InstructionSet) -> bool:
+    return isa.machine == host_machine() and _host_features().issuperset(isa.features)
+
+
+@functools.cache
+def host_instruction_sets() -> tuple[InstructionSet, ...]:
+    """Return the levels that this machine can run and that round nothing, best first."""
+    return tuple(isa for isa in INSTRUCTION_SETS.values() if _runs_here(isa) and not isa.rounds)
 
 
 @functools.cache
@@ -191,3 +218,10 @@ def host_cpu() -> Cpu:
     if name not in usable:
         raise DeviceError(f"TVMSCHED_CPU_ISA is {name!r}, but this CPU has {', '.join(usable)}")
     return Cpu(usable[name], **_host_caches())
+
+
+def host_cpu_for(threads: int, precision: str | None = None) -> Cpu:
+    """Return this CPU as the schedules see it, for work on so many threads in a precision."""
+    cpu, rounding = host_cpu(), INSTRUCTION_SETS["avx512bf16"]
+    rounds = precision == "bfloat16" and cpu.isa.name == "avx512vnni" and _runs_here(rounding)
+    return replace(cpu, isa=rounding if rounds else cpu.isa, cores=max(threads, FEWEST_CORES))

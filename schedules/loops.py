@@ -68,6 +68,10 @@ class Loops:
         is_statement = isinstance(statement, Stmt)
         self._blocks[-1].append(statement if is_statement else tirx.Evaluate(statement))
 
+    def define_in_llvm(self, text: str) -> None:
+        """Add functions in LLVM's own language, for `call_extern` to call."""
+        self.emit(tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), tirx.Evaluate(0)))
+
     def store(self, buffer: Var, offset: Index, value: Expr) -> None:
         self.emit(tirx.BufferStore(buffer, self._unnest(value, {}), [expr.index(offset)]))
 

@@ -25,6 +25,7 @@ _OPTIONS = {
     "cuda": {"arch"},
     "opencl": set(),
 }
+_IN_LLVM = {"FMA3": "fma", "ASIMDDP": "dotprod"}
 # What TVM fills in by itself.
 _IMPLIED = re.compile(r"kind|keys|tag|host|num-cores|max_.*|thread_warp_size|.*_limit|image_.*")
 
@@ -71,7 +72,9 @@ def parse(target: object) -> Target:
 def _cpu(options: Mapping[str, str]) -> hardware.Cpu:
     triple = options.get("mtriple") or options.get("target") or hardware.host_machine()
     machine = triple.partition("-")[0].replace("arm64", "aarch64")
-    levels = [isa for isa in hardware.INSTRUCTION_SETS.values() if isa.machine == machine]
+    levels = [
+        x for x in hardware.INSTRUCTION_SETS.values() if x.machine == machine and not x.rounds
+    ]
     if not levels:
         raise DeviceError(f"cannot compile for {triple}: only for x86_64 and aarch64")
     model = options.get("mcpu", "native")
@@ -85,8 +88,5 @@ def _cpu(options: Mapping[str, str]) -> hardware.Cpu:
         features |= set(
             tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(plain | {"mcpu": model}))
         )
-    # LLVM spells FMA3 without the digit.
-    fits = (
-        isa for isa in levels if {f.lower().removesuffix("3") for f in isa.features} <= features
-    )
+    fits = (x for x in levels if {_IN_LLVM.get(f, f.lower()) for f in x.features} <= features)
     return hardware.Cpu(next(fits))

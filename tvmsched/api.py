@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from schedules import hardware
 from tvmsched.codegen import cache
 from tvmsched.compiler import driver
 from tvmsched.compiler.calibration import Calibrator
@@ -116,7 +115,6 @@ def prepare(
     **placing: Any,
 ) -> Model:
     """Return the model of a source. `placing` has those of `compile`'s arguments that change."""
-    isa = hardware.host_cpu().isa.name
     if shapes is not None:
         source = replace(source, inputs=signature.fix_shapes(source.inputs, shapes))
     if "state" in placing and (placing["state"] is not None or source.state):
@@ -126,10 +124,9 @@ def prepare(
     source = replace(source, request=request.updated(source.request, source.nodes, **placing))
     constraints = Constraints(source.request, source.nodes, threads)
     speeds = Calibrator(source, constraints.machine)
-    compile_for, usable = (
-        driver.compiler(source, speeds, on_compiled),
-        [x for x in plans if x.isa == isa],
-    )
+    compile_for = driver.compiler(source, speeds, on_compiled)
+    cpu = constraints.machine.host(source.request.precision)
+    usable = [x for x in plans if x.isa == cpu.isa.name and x.cores >= cpu.cores]
     return Model(
         source,
         Specialiser(source, constraints, compile_for, usable),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.tirx import Expr, Var
@@ -18,7 +19,7 @@ from schedules.cpu import dots, generic, registers, tiling, vector
 from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu, InstructionSet
 from schedules.loops import Loops, Phase
-from schedules.nest import Axis, along, contiguous_runs, positions, typical_volume, volume
+from schedules.nest import Axis, Nest, along, contiguous_runs, positions, typical_volume, volume
 from topi_ext import expr
 from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
@@ -26,14 +27,37 @@ from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, s
 
 def schedule(contraction: Contraction, cpu: Cpu) -> list[Phase]:
     """Return the phases that prepare the factors, and then the phase that multiplies them."""
-    dot, contraction, copies = dots.in_words(contraction, cpu) or (None, contraction, [])
-    sizes = _sizes(contraction)
-    lanes = cpu.lanes(sizes.element_bytes)
+    before, packing, multiplying = _parts(contraction, cpu)
+    return [*(x for nest in before for x in generic.schedule(nest, cpu)), packing, multiplying]
+
+
+def within(contraction: Contraction, cpu: Cpu, changing: set[Var]) -> tuple[list[Phase], Phase]:
+    """Schedule a contraction that one thread runs again whenever some variables and buffers change.
+
+    Return the phases to run beforehand, and the one to run each time.
+    """
+    before, packing, multiplying = _parts(contraction, replace(cpu, cores=1))
+    loops, once = Loops(), list[Phase]()
+    for nest in before:
+        read = {x.source for x in expr.loads(*nest.expressions)} | expr.variables(*nest.expressions)
+        for phase in generic.schedule(nest, cpu):
+            if read.isdisjoint(changing):
+                once.append(phase)
+            else:
+                loops.include(phase, as_scratch=True)
+    loops.include(multiplying)
+    return [*once, packing], loops.phase(expr.index_var("task"), 1, *multiplying.writes)
+
+
+def _parts(contraction: Contraction, cpu: Cpu) -> tuple[list[Nest], Phase, Phase]:
+    dtype = expr.dtype_of(contraction.b)
+    dot, contraction, before = dots.in_words(contraction, cpu) or (None, contraction, [])
+    sizes, lanes = _sizes(contraction), cpu.lanes(expr.element_bytes(dtype))
     lanes = lanes if dot else min(lanes, 1 << (sizes.n - 1).bit_length())
     tiles = tiling.choose(sizes, cpu, lanes)
     packing = _pack(contraction, tiles)
-    multiplying = _Multiply(contraction, sizes, tiles, packing.writes[0], dot, cpu.isa).phase()
-    return [*(x for copy in copies for x in generic.schedule(copy, cpu)), packing, multiplying]
+    multiply = _Multiply(contraction, sizes, tiles, packing.writes[0], dot, cpu.isa)
+    return before, packing, multiply.phase()
 
 
 def _sizes(contraction: Contraction) -> tiling.Sizes:
@@ -111,7 +135,7 @@ class _Multiply:
     ) -> None:
         self.dot, self.isa = dot, isa
         self.contraction, self.sizes, self.tiles, self.packed = contraction, sizes, tiles, packed
-        self.dtype = expr.dtype_of(contraction.b)
+        self.dtype = dot.total_type if dot else expr.dtype_of(contraction.b)
         self.n, self.k = volume(contraction.n), volume(contraction.k_axes)
         self.in_run = contraction.m[-1:] if tiles.run == sizes.row_run else contraction.m
         self.runs = contraction.m[: len(contraction.m) - len(self.in_run)]
@@ -220,7 +244,8 @@ class _Multiply:
     def _tile(self, k_block: Expr, tile: Expr, panel: Expr, rows: int, columns: int) -> None:
         loops, left = self.loops, panel * self.tiles.width
         run, top = (loops.let("top", each) for each in self._span(tile)[:2])
-        sums = registers.Sums(loops, rows, columns, self.tiles.lanes, self.dtype)
+        held = self.dot.held(rows) if self.dot else rows
+        sums = registers.Sums(loops, held, columns, self.tiles.lanes, self.dtype)
 
         def step(where: dict[Var, Index], k: Expr) -> None:
             if self.tap:
@@ -239,6 +264,8 @@ class _Multiply:
 
         for where, k in self._steps(sums, k_block, tile, panel):
             step(where, k)
+        if self.dot:
+            self.dot.finish(sums, rows)
         if self.staging is None:
             for i, j, total in sums.cells(columns):
                 self._store(self._row(run, top + i), left + j, total)
@@ -260,9 +287,7 @@ class _Multiply:
         counts = [_remaining(extents[0], start, per_block), *extents[1:]]
         innermost = [extents[-1], per_block] if len(runs) == 1 else [extents[-1]]
         # LLVM would regroup a longer sum of integers, and run out of registers.
-        is_regrouped = not expr.is_float(self.contraction.b) and not (
-            self.dot and self.dot.steps == 4
-        )
+        is_regrouped = "float" not in self.dtype and not (self.dot and self.dot.steps > 2)
         unroll = 1 if is_regrouped else registers.unrolling(sums, *innermost)
 
         def position(*steps: Expr) -> tuple[dict[Var, Index], Expr]:

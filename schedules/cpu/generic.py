@@ -19,7 +19,7 @@ from topi_ext import expr
 # In units of `vector.cost`. Less work than this is done before another thread could join in.
 SERIAL_BELOW = 40_000
 _TASK = 4_000
-# Enough to share out evenly, whatever the number of threads at run time.
+# Enough to share out evenly among a few threads. A sum's parts don't depend on how many there are.
 ENOUGH_TASKS = 64
 
 
@@ -95,7 +95,7 @@ def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
         from_end = len(nest.axes) - depth
         is_tiled = not across and from_end <= 2
         is_cut = is_tiled and axis.var in guarded and axis.is_fixed and sure_volume(outer) > 1
-        if sure_volume(outer) >= ENOUGH_TASKS or is_cut:
+        if sure_volume(outer) >= max(ENOUGH_TASKS, 4 * cpu.cores) or is_cut:
             return outer, 0  # a tiled axis must be whole for its guards to be cut away
         work //= axis.typical
         if is_tiled or work < task:

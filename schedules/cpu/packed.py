@@ -74,18 +74,21 @@ class _Avx(_Pairs):
         return dots.pair_sums(tirx.reinterpret(self._halves, partial), ones, self.lanes)
 
 
-class _Vnni(Dot):
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+class _Words(Dot):
+    """This is one instruction that sums four products of bytes into each lane."""
+
+    def __init__(self, lanes: int, codes: str) -> None:
+        self.lanes, self._dot = lanes, dots.Dot(codes, "int8", 4)
+        self.bits = 8 if codes == "uint8" else 7
 
     def add(self, total: Expr, codes: Expr, activations: Expr) -> Expr:
-        repeated = spread(activations, self.lanes)
-        return dots.Dot("uint8", "int8").instruction(total, codes, repeated, self.lanes)
+        return self._dot.instruction(total, codes, spread(activations, self.lanes), self.lanes)
 
 
 def _dot(cpu: Cpu) -> Dot:
-    has_avx = cpu.isa.dot and "AVX2" in cpu.isa.features
-    return (_Vnni if cpu.isa.dot == 4 else _Avx if has_avx else _Pairs)(cpu.lanes(4))
+    if cpu.isa.dot >= 4:  # Arm's `sdot` takes no unsigned bytes
+        return _Words(cpu.lanes(4), "uint8" if cpu.isa.machine == "x86_64" else "int8")
+    return (_Avx if cpu.isa.dot and "AVX2" in cpu.isa.features else _Pairs)(cpu.lanes(4))
 
 
 class _Unpacked(Columns):

@@ -59,10 +59,16 @@ def unrolling(sums: Sums, *extents: Extent) -> int:
 def clobber(loops: Loops, isa: InstructionSet) -> None:
     """Keep what LLVM hoists out of later loops from taking the registers of earlier sums.
 
-    Only AVX2 is short enough of registers, and this instruction counts as overwriting them all.
+    This is no instruction, but it counts as overwriting every vector register.
     """
-    if "AVX2" in isa.features and isa.registers <= 16:
-        loops.emit(tirx.call_llvm_intrin("void", "llvm.x86.avx.vzeroupper"))
+    prefix = "xmm" if isa.machine == "x86_64" else "v"
+    overwritten = ",".join(f"~{{{prefix}{i}}}" for i in range(isa.registers))
+    loops.define_in_llvm(f"""
+    define linkonce_odr i32 @clobber() alwaysinline {{
+      call void asm sideeffect "", "{overwritten}"() nounwind inaccessiblememonly
+      ret i32 0
+    }}""")
+    loops.emit(tirx.call_extern("int32", "clobber"))
 
 
 def prefetch(loops: Loops, buffer: Var, start: Index, count: int) -> None:

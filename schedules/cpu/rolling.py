@@ -14,8 +14,8 @@ from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from schedules import contractions
-from schedules.cpu import contraction, generic, vector
-from schedules.hardware import Cpu
+from schedules.cpu import contraction, generic, tiling, vector
+from schedules.hardware import FEWEST_CORES, Cpu
 from schedules.loops import Loops, Phase
 from schedules.members import align
 from schedules.nest import Nest, flat_index, merge_contiguous, positions, volume
@@ -25,7 +25,7 @@ from topi_ext import expr, sizes
 # Shorter lines make poor register tiles.
 _SHORTEST_LINE = 12
 # With fewer, the threads spend too long filling their rings.
-_FEWEST_LINES = 24
+_LINES_OF_A_CORE = 6
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ def schedule(
         found = contractions.match(nest, constants)
         if found is None or not all(x.source in constants for x in expr.loads(found.b)):
             return None
-        *before, own = contraction.schedule(found, cpu)
-        if len(before) > 1 or not expr.variables(found.b).isdisjoint((image, y, line)):
+        if not expr.variables(found.b).isdisjoint((image, y, line)):
             return None
+        before, own = contraction.within(found, cpu, {image, y, line, *private.values()})
         phases, multiplying = phases + before, [*multiplying, own]
 
     for var, value in zip((image, y), expr.unravel(task, (0, height.extent)), strict=True):
@@ -115,9 +115,9 @@ def _pays(nests: Sequence[Nest], cpu: Cpu, constants: Collection[Var]) -> bool:
         for buffers in (read, [nests[0].buffer])
     )
     lines, width = sizes.example(volume(nests[0].axes[:-2])), nests[0].axes[-2].extent
-    return (
-        lines >= _FEWEST_LINES and width >= _SHORTEST_LINE and weights <= cpu.l2_bytes < 2 * result
-    )
+    is_free = all(tiling.is_summed_whole(nest, cpu) for nest in nests)
+    is_tall = lines >= _LINES_OF_A_CORE * max(cpu.cores * is_free, FEWEST_CORES)
+    return is_tall and width >= _SHORTEST_LINE and weights <= cpu.l2_bytes < 2 * result
 
 
 def _window(first: Nest, middle: Nest) -> _Window | None:

@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from schedules import contractions, knobs
-from schedules.cpu import contraction, generic, vector
+from schedules.cpu import contraction, generic, tiling, vector
 from schedules.hardware import Cpu
 from schedules.loops import Loops, Phase
 from schedules.members import Member, align
@@ -32,6 +32,8 @@ _SHORT_ROWS = 8
 _CONTRACTION_ROWS = 48, 96
 # Enough to pay for packing the other factor again.
 _ROWS_OF_A_TASK = 256
+# Packing it takes as long as this many rows.
+_PACKING_ROWS = 12
 
 
 def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase | None:
@@ -48,6 +50,8 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
             break
         if members := align(nests, rows):
             most = max(1, min(_SHORT_ROWS, generic.SERIAL_BELOW // max(each, 1)))
+            if cpu.has_many_cores:  # a single row might be summed in another order
+                most = min(most, max(ceil_div(typical_volume(rows), 4 * cpu.cores), 3))
             most = knobs.choose("rows", most, (1, 2, 4, 8, 16))
             return _Band(members, cpu, needed_later, most).phase(is_small)
     return None
@@ -72,8 +76,19 @@ def between_contractions(
         return None
     row_bytes = nests[0].axes[-1].typical * expr.element_bytes(str(nests[0].buffer.dtype))
     fewest, most = _CONTRACTION_ROWS
-    band = _Band(members, cpu, needed_later, max(fewest, min(most, cpu.l2_bytes // 8 // row_bytes)))
-    return band.with_contractions(constants)
+    most = max(fewest, min(most, cpu.l2_bytes // 8 // row_bytes))
+    groups, length = sizes.example(volume(members[0].outer)), sizes.example(members[0].row.extent)
+    of_a_task = _ROWS_OF_A_TASK // (4 if groups < 4 else 1)
+    if cpu.has_many_cores:
+
+        def span(rows: int) -> int:
+            return ceil_div(groups * ceil_div(length, rows), cpu.cores) * (rows + _PACKING_ROWS)
+
+        of_a_task = min((ceil_div(length, n + 1) for n in range(cpu.cores)), key=span)
+        of_a_task = max(of_a_task, _PACKING_ROWS)
+        if all(tiling.is_summed_whole(nest, cpu) for nest in (nests[0], last)):
+            most = ceil_div(of_a_task, ceil_div(of_a_task, most))
+    return _Band(members, cpu, needed_later, most).with_contractions(constants, of_a_task)
 
 
 class _Band:
@@ -130,10 +145,9 @@ class _Band:
                     vector.emit(loops, member.block(group, top, height, self._private), self._cpu)
         return loops.phase(task, tasks, *self._writes)
 
-    def with_contractions(self, constants: Collection[Var]) -> Phase | None:
-        """Return a phase whose tasks pack each contraction's B, and then take several blocks."""
-        loops, is_few = self._loops, sizes.example(self._groups) < 4
-        most = ceil_div(_ROWS_OF_A_TASK // (4 if is_few else 1), sizes.typical(self._height))
+    def with_contractions(self, constants: Collection[Var], rows: int) -> Phase | None:
+        """Return a phase whose tasks pack each contraction's B, and then take about `rows` rows."""
+        loops, most = self._loops, ceil_div(rows, sizes.typical(self._height))
         parts = ceil_div(self._blocks, most)
         task = loops.variable("task", tasks := self._groups * parts)
         group, part = expr.unravel(task, (0, parts))
@@ -145,13 +159,13 @@ class _Band:
             if found is None:
                 steps.append(nest)
                 continue
-            *packings, multiplying = contraction.schedule(found, self._cpu)
             own = {top, *self._private.values(), *self._writes}
-            if any(own.intersection(tirx.analysis.undefined_vars(x.body)) for x in packings):
+            once, each_block = contraction.within(found, self._cpu, own)
+            if any(own.intersection(tirx.analysis.undefined_vars(x.body)) for x in once):
                 return None
-            for packing in packings:
+            for packing in once:
                 loops.include(packing, as_scratch=True)
-            steps.append(multiplying)
+            steps.append(each_block)
         first, end = (x * self._blocks // expr.index(parts) for x in (part, part + 1))
         with loops.loop("block", end - first) as step:
             loops.emit(tirx.Bind(top, self._top(first + step, self._height)))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from schedules import knobs
 from schedules.hardware import Cpu
+from schedules.nest import Nest, typical_volume
+from topi_ext import expr
 from topi_ext.expr import ceil_div
 
 # Two multiply-add units with a latency of four cycles need eight independent sums, and a couple
@@ -14,11 +16,14 @@ from topi_ext.expr import ceil_div
 _SUMS_IN_FLIGHT = 10
 # Rows a power of two apart all fall in one set of L1, which has at least this many ways.
 _MOST_ROWS = 8
+_MOST_VECTORS = 8
 # Multiply-adds in the least task: a few microseconds.
 _TASK = 100_000
 # That share a pass over B, where a block is halved to make more tasks.
 _FEWEST_TILES = 8
 _FEWEST_TASKS = 16
+# Bytes that a core gets from a shared cache, beside its arithmetic, for each multiply-add.
+_FETCHED = 32
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,10 @@ def choose(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
         sizes.m // ruled.run * ceil_div(ruled.run, ruled.rows),
         ceil_div(sizes.n, ruled.width),
     )
+    if cpu.has_many_cores:
+        ruled = min(
+            _smaller(ruled, tiles, panels), key=lambda x: _span(x, sizes, tiles, panels, cpu)
+        )
     depths = [x * sizes.k_unit for x in _lengths(sizes.k // sizes.k_unit) if x * sizes.k_unit >= 16]
     return replace(
         ruled,
@@ -88,6 +97,28 @@ def choose(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
         block_k=knobs.choose("block_k", ruled.block_k, depths),
         panels_outside=knobs.choose("panels_outside", ruled.panels_outside, (False, True)),
     )
+
+
+def _smaller(most: Tiling, tiles: int, panels: int) -> Iterator[Tiling]:
+    """Yield each way to cut the output into even blocks that are no larger, the largest first."""
+
+    def lengths(whole: int, longest: int) -> list[int]:
+        return sorted({ceil_div(whole, ceil_div(whole, n + 1)) for n in range(longest)})[::-1]
+
+    for down in lengths(tiles, most.block_tiles):
+        for across in lengths(panels, most.block_panels):
+            yield replace(most, block_tiles=down, block_panels=across)
+
+
+def _span(blocks: Tiling, sizes: Sizes, tiles: int, panels: int, cpu: Cpu) -> float:
+    """Estimate the cycles until the last core is done. Each task fetches what its block reads."""
+    tasks = (
+        sizes.batch * ceil_div(tiles, blocks.block_tiles) * ceil_div(panels, blocks.block_panels)
+    )
+    rows, vectors = blocks.block_tiles * blocks.rows, blocks.block_panels * blocks.vectors
+    fetched = rows * sizes.row_bytes + vectors * blocks.lanes * sizes.k * sizes.element_bytes
+    # Cores don't finish together, so the last task counts for more.
+    return (ceil_div(tasks, cpu.cores) + 0.25) * (rows * vectors * sizes.k + fetched / _FETCHED)
 
 
 def _lengths(whole: int) -> list[int]:
@@ -128,6 +159,16 @@ def _by_rules(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
     return Tiling(lanes, vectors, rows, run, ceil_div(tiles, blocks), block_panels, block_k, True)
 
 
+def is_summed_whole(nest: Nest, cpu: Cpu) -> bool:
+    """Return whether a sum is too short to be cut in blocks, however many rows share it.
+
+    Its rounding then doesn't depend on how the rows are divided among cores.
+    """
+    widest = _MOST_VECTORS * cpu.isa.vector_bytes
+    is_short = typical_volume(nest.reduce_axes) * widest <= cpu.l2_bytes // 4
+    return is_short or not expr.is_float(nest.sources[0])
+
+
 def _shares_out(tasks: int) -> bool:
     return tasks >= _FEWEST_TASKS * (1 + tasks % 2)
 
@@ -141,7 +182,7 @@ def register_tile(sizes: Sizes, cpu: Cpu, lanes: int) -> tuple[int, int, int]:
 def _register_tiles(sizes: Sizes, cpu: Cpu, lanes: int) -> Iterator[tuple[float, int, int, int]]:
     """Yield every tile that fits the registers, with an estimate of the time that it takes."""
     all_vectors = ceil_div(sizes.n, lanes)
-    for vectors in range(1, min(all_vectors, 8) + 1):
+    for vectors in range(1, min(all_vectors, _MOST_VECTORS) + 1):
         # Besides the sums: a row of B, and one element of A.
         most_rows = min((cpu.isa.registers - vectors - 1) // vectors, _MOST_ROWS)
         widths = [(all_vectors // vectors, vectors), (1, all_vectors % vectors)]

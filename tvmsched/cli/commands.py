@@ -277,7 +277,7 @@ def serve(options: Namespace) -> None:
 
 def devices(options: Namespace) -> None:
     """List the devices that are present, and why others are not."""
-    target, cores = hardware.host_cpu(), cpu.usable_cores()
+    target, cores = hardware.host_cpu(), cpu.thread_count(None)
     isa = target.isa
     processor = (
         f"{isa.machine} {isa.name}, {cores} cores, {isa.registers} registers of "

@@ -41,13 +41,10 @@ _BODY, _DATA, _TASKS, _FAILED = range(4)
 
 
 def compile_launch(isa: InstructionSet) -> bytes:
-    imported = ir.StringImm(_POINTERS)
-    adopt = tirx.Evaluate(tirx.call_extern("int32", "point_here"))
-    functions = {
-        _LAUNCH: _launch(),
-        STEP: _step(),
-        ADOPT: tirx.PrimFunc([], tirx.AttrStmt(0, "pragma_import_llvm", imported, adopt)),
-    }
+    adopt = Loops()
+    adopt.define_in_llvm(_POINTERS)
+    adopt.emit(tirx.call_extern("int32", "point_here"))
+    functions = {_LAUNCH: _launch(), STEP: _step(), ADOPT: tirx.PrimFunc([], adopt.finish())}
     return llvm.cached_object(cache.key(isa, "parallel"), functions, isa)
 
 

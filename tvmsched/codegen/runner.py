@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from schedules.hardware import InstructionSet
@@ -43,6 +43,8 @@ define linkonce_odr i64 @atomic_swap(ptr %p, i64 %old, i64 %new) alwaysinline {
 }
 """
 _SPINS_PER_YIELD = 256
+# A helper that has no core looks this often for one.
+_NAP_US = 1000
 # A thread can stop between pieces of its work. The first is one task, and quick ones grow.
 _GROWTH, _SLOW_PIECE_NS = 128, 3_000_000
 _LOW_HALF = (1 << 32) - 1
@@ -77,12 +79,23 @@ class _Runner(Loops):
         self.pool = llvm.words(self, "pool", self.parameters[0])
 
     def function(self) -> tirx.PrimFunc:
-        body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_ATOMICS), self.finish())
-        return tirx.PrimFunc(self.parameters, body)
+        self.define_in_llvm(_ATOMICS)
+        return tirx.PrimFunc(self.parameters, self.finish())
 
     def atomic(self, operation: str, word: Index, *values: Index) -> Expr:
         address = tirx.address_of(load(self.pool, word))
         return tirx.call_extern("int64", f"atomic_{operation}", address, *map(index, values))
+
+    def demand(self, operation: str, *values: Index) -> Expr:
+        """Apply an atomic operation to the count of the threads that running calls want."""
+        address = tirx.reinterpret("handle", load(self.pool, thread_pool.DEMAND))
+        return tirx.call_extern("int64", f"atomic_{operation}", address, *map(index, values))
+
+    def allowed(self, threads: Expr) -> Expr:
+        """Return how many of this call's threads may run beside those of the other calls."""
+        cores = self.let("cores", load(self.pool, thread_pool.CORES))
+        wanted = tirx.max(self.let("wanted", self.demand("get")), cores)
+        return self.let("allowed", tirx.max(tirx.truncdiv(threads * cores, wanted), 1))
 
     def counter(self, name: str) -> Var:
         cell = self.local(name, 1, "int64")
@@ -198,6 +211,7 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
         code.store(code.pool, word, value)
     code.emit(code.atomic("set", thread_pool.FAILED, 0))
     code.emit(code.atomic("add", thread_pool.ACTIVE, 1))
+    code.emit(code.demand("add", threads))
     spins, at = map(code.counter, ("spins", "at"))
     with code.repeat_while(tirx.And(load(at, 0) < count, code.goes_on())):
         row = code.let("row", load(at, 0) * thread_pool.ROW)
@@ -205,8 +219,9 @@ def _lead(isa: InstructionSet) -> tirx.PrimFunc:
         with code.when(words[thread_pool.FUNCTION] < len(thread_pool.MARKERS)):
             _follow_marker(code, words, bases, at)
         with code.otherwise():
-            _launch(code, words, bases, threads, spins)
+            _launch(code, words, bases, code.allowed(threads), spins)
         code.store(at, 0, load(at, 0) + 1)
+    code.emit(code.demand("add", 0 - threads))
     code.emit(code.atomic("add", thread_pool.ACTIVE, -1))
     return code.function()
 
@@ -275,4 +290,17 @@ def _follow(isa: InstructionSet) -> tirx.PrimFunc:
             with code.when(load(worked, 0) + code.atomic("get", thread_pool.ACTIVE) > 0):
                 code.store(deadline, 0, load(now, 0) + patience)
                 code.store(worked, 0, index(0))
+            _give_way(code, thread, threads, deadline)
     return code.function()
+
+
+def _give_way(code: _Runner, thread: Expr, threads: Expr, deadline: Var) -> None:
+    """Leave the core to other calls: for good if this pool is idle, and else for a moment."""
+    with code.when(code.atomic("get", thread_pool.ACTIVE) < 1):
+        others = code.let("others", code.demand("get"))
+        with code.when(others + thread > load(code.pool, thread_pool.CORES)):
+            code.store(deadline, 0, index(0))
+    with code.otherwise():
+        allowed = code.allowed(threads)
+        with code.when(thread >= allowed):
+            code.emit(tirx.call_extern("int32", "usleep", tirx.IntImm("int32", _NAP_US)))

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from schedules import hardware
 from tvmsched.codegen import cache
 from tvmsched.compiler import decoding, progress, startup
 from tvmsched.errors import ModelError, NodeError, UnsupportedError
@@ -114,7 +113,6 @@ def compiler(
     source: Source, speeds: Speeds | None = None, on_compiled: Listener = lambda plan: None
 ) -> Compile:
     """Return a source's compiler. Without `speeds`, each node takes its first option."""
-    cpu = hardware.host_cpu()
     if source.language not in ("onnx", "relay", "tc"):
         raise ModelError(f"{source.name} holds a {source.language} model: upgrade tvmsched")
 
@@ -133,6 +131,7 @@ def compiler(
         regime: decoding.Regime | None,
     ) -> Plan:
         constraints, request = placer.constraints, placer.constraints.request
+        cpu = constraints.machine.host(request.precision)
         shapes = None if call.subgraph else call.shapes
         prices = _prices(placer, speeds, shapes) if speeds else {}
         is_fitted = prices or request.budgets

@@ -316,6 +316,7 @@ class _Draft:
         made = {symbol: future.result() for symbol, future in codes.items()}
         plan = Plan(
             isa=self._cpu.isa.name,
+            cores=self._cpu.cores,
             targets=self._machine.targets,
             placed_by=self._placer.constraints.key,
             remarks=self._decision.remarks,

@@ -104,8 +104,19 @@ class _Writer:
             # An even number shares out better.
             self.blocks = min(self.blocks + (self.blocks > 1) * self.blocks % 2, self.strips)
             self.most = ceil_div(self.strips, self.blocks)
+        # With too few tasks for many cores, each transform and each point's product is a task.
+        self.is_spread = not cpu.shares_out(sizes.example(self._tasks))
+        if self.is_spread:
+            self.is_fused, products = False, self.panels * conv.points
+            counts = range(1, min(sizes.example(self.strips), cpu.cores) + 1)
+            self.blocks = next((n for n in counts if cpu.shares_out(products * n)), counts[-1])
+            self.most = ceil_div(sizes.example(self.strips), self.blocks)
         size = self.panels * conv.points * self.depth * self.width
         self.packed = expr.buffer("packed", size, _FLOAT)
+
+    @property
+    def _tasks(self) -> sizes.Extent:
+        return self.blocks * (1 if self.is_fused else self.panels)
 
     def _columns(self, loops: Loops, panel: Expr) -> Iterator[int]:
         n = self.output.extent
@@ -146,16 +157,13 @@ class _Writer:
             data = loops.scratch("data", points * plane, _FLOAT)
         else:
             data = expr.buffer("data", points * plane, _FLOAT)
-            slots = self.strips * self.rows
-            task = (own := Loops()).variable("task", slots)
-            self._take(own, task, data, task * self.depth, plane)
-            yield own.phase(task, slots, data)
-
-        tasks = self.blocks * (1 if self.is_fused else self.panels)
-        task = loops.variable("task", tasks)
+            yield self._taking(data, plane)
+        if self.is_spread:
+            yield from self._spread(data, plane)
+            return
+        task = loops.variable("task", self._tasks)
         panel, block = expr.unravel(task, (0, self.blocks))
-        first = loops.let("first", block * self.strips // self.blocks)
-        count = loops.let("count", (block + 1) * self.strips // self.blocks - first)
+        first, count = self._strips(loops, block)
         if self.is_fused:
             with loops.loop("slot", count * self.rows) as slot:
                 self._take(loops, first * self.rows + slot, data, slot * self.depth, plane)
@@ -172,6 +180,40 @@ class _Writer:
                         self._multiply(loops, a, out, (panel, point, strip), rows, columns)
                 with loops.loop("slot", count * self.rows) as slot:
                     self._give(loops, first * self.rows + slot, panel, columns, (sums, slot, pitch))
+        yield loops.phase(task, self._tasks, self.conv.nest.buffer)
+
+    def _strips(self, loops: Loops, block: Expr) -> tuple[Expr, Expr]:
+        """Return a block's first strip, and how many it has."""
+        first = loops.let("first", block * self.strips // self.blocks)
+        return first, loops.let("count", (block + 1) * self.strips // self.blocks - first)
+
+    def _taking(self, data: Var, plane: Index) -> Phase:
+        loops, parts = Loops(), ceil_div(self.conv.depth[-1].extent, _CHANNELS) * self.is_spread
+        task = loops.variable("task", tasks := self.strips * self.rows * (parts or 1))
+        slot, part = expr.unravel(task, (0, parts or 1))
+        self._take(loops, slot, data, slot * self.depth, plane, part if parts else None)
+        return loops.phase(task, tasks, data)
+
+    def _spread(self, data: Var, plane: Index) -> Iterator[Phase]:
+        """Yield a phase for the products, and one that transforms their sums back."""
+        loops, points, slots = Loops(), self.conv.points, self.strips * self.rows
+        pitch = _apart(self.panels * slots * self.width)
+        sums = expr.buffer("sums", points * pitch, _FLOAT)
+        task = loops.variable("task", tasks := points * self.panels * self.blocks)
+        point, panel, block = expr.unravel(task, (0, self.panels, self.blocks))
+        first, count = self._strips(loops, block)
+        for columns in self._columns(loops, panel):
+            with loops.loop("strip", count) as strip:
+                top = (first + strip) * self.rows
+                a = data, point * plane + top * self.depth
+                out = sums, point * pitch + (panel * slots + top) * self.width
+                for rows in self._heights(loops, first + strip):
+                    self._multiply(loops, a, out, (panel, point, strip), rows, columns)
+        yield loops.phase(task, tasks, sums)
+        task = (loops := Loops()).variable("task", tasks := slots * self.panels)
+        slot, panel = expr.unravel(task, (0, self.panels))
+        for columns in self._columns(loops, panel):
+            self._give(loops, slot, panel, columns, (sums, panel * slots + slot, pitch))
         yield loops.phase(task, tasks, self.conv.nest.buffer)
 
     def _heights(self, loops: Loops, strip: Expr) -> Iterator[int]:
@@ -210,8 +252,16 @@ class _Writer:
                 tests.append(where[var] < expr.index(ends[var]))
         return where, tests
 
-    def _take(self, loops: Loops, slot: Expr, data: Var, start: Expr, plane: Index) -> None:
-        """Transform a tile of the input."""
+    def _take(
+        self,
+        loops: Loops,
+        slot: Expr,
+        data: Var,
+        start: Expr,
+        plane: Index,
+        part: Expr | None = None,
+    ) -> None:
+        """Transform a tile of the input: all its channels, or one `part` of them."""
         *outer, channels = self.conv.depth
         whole, rest = divmod(channels.extent, _CHANNELS)
 
@@ -226,7 +276,9 @@ class _Writer:
             loops.store(data, expr.ravel(point, self.spans) * plane + place, value)
 
         for corner in self._tile(loops, slot, repeats=True):  # noqa: B007  (`read` uses it)
-            with loops.loop("k", volume(outer)) as k, loops.loop("c", whole + bool(rest)) as block:
+            parts = whole + bool(rest) if part is None else 1
+            with loops.loop("k", volume(outer)) as k, loops.loop("c", parts) as step:
+                block = step if part is None else part
                 for count in loops.cases(block, [(whole, _CHANNELS), (1, rest)]):
                     transforms.apply(loops, self.into, count, self.lanes, read, write)
 

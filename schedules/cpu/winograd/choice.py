@@ -105,4 +105,5 @@ def _cycles(conv: Convolution, cpu: Cpu) -> float:
         taken = volume(outer) * ceil_div(channels.extent, lanes)
         work += tiles * (taken * _INTO + vectors * _OUT_OF)
     fetch = depth * vectors * lanes * 4 / _BANDWIDTH
-    return conv.points * (max(work, fetch) + 0.3 * min(work, fetch))
+    speed = 2 if cpu.isa.rounds and not conv.windows else 1
+    return conv.points * (max(work, fetch) + 0.3 * min(work, fetch)) / speed

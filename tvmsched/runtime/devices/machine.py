@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from schedules.hardware import Gpu
+from schedules.hardware import Cpu, Gpu, host_cpu_for
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Stream
@@ -75,6 +75,11 @@ class Machine:
         if is_cpu(device):
             return self._threads.get(device, self._default)
         return getattr(self.targets[device], "cores", 1)
+
+    def host(self, precision: str | None) -> Cpu:
+        """Describe this machine's CPU, with the most threads that any of its devices has."""
+        threads = max(self.threads(name) for name in self.devices if is_cpu(name))
+        return host_cpu_for(threads, precision)
 
     def processor(self, device: str) -> str:
         """Return a name that is the same for devices which gain nothing by working at once."""

@@ -4,6 +4,9 @@ TVM's own pool doesn't serve: it pins the caller to a core, hangs after `fork`, 
 started, and gives each thread a fixed share, so that one busy core holds up every kernel. Here the
 tasks of a launch are dealt out evenly, a thread that runs out takes from the others, and the caller
 never waits for a helper that has not started. The native half is `codegen.runner`.
+
+Calls that run at once each have a pool. If together they want more threads than there are cores,
+each gives its launches to its part of the cores, and its other helpers sleep.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvmsched.runtime.host import interrupts, memory, native
+from tvmsched.runtime.host import cpu, interrupts, memory, native
 
 # A row of the table that the runner walks has these 64-bit words. The last two give the place of a
 # launch's number of tasks. A marker has its code in place of a function, and the row to jump past.
@@ -31,8 +34,9 @@ MARKERS = ("end", "enter", "loop", "while", "if", "repeat", "else")
 
 # The pool's shared memory has these words too. Those that different threads write are a line apart.
 LINE = 16
-BASES, SCRATCH, SCRATCH_STRIDE, WATCH = range(2, 6)
-"""WATCH says what may interrupt the walk, in the terms of `interrupts`."""
+BASES, SCRATCH, SCRATCH_STRIDE, WATCH, DEMAND, CORES = range(2, 8)
+"""WATCH says what may interrupt the walk, in the terms of `interrupts`. DEMAND is the address of a
+count of the threads that the process's running calls want, and CORES is how many may run."""
 UNFINISHED = LINE
 ACTIVE, FAILED = range(2 * LINE, 2 * LINE + 2)
 SHARES = 3 * LINE
@@ -42,6 +46,7 @@ STREAM, LOAN = (1, 0), 4
 
 # How long helpers keep spinning after a call, in case another follows.
 _PATIENCE_NS = 2_000_000
+_demand = np.zeros(2 * LINE, np.int64)[LINE:]
 current_core: Callable[[], int | None] = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: None)
 
 
@@ -68,6 +73,8 @@ class _Pool:
         self._lead, self._handle = native.IntegerCall(lead, 7), lead.handle
         self._shared = memory.allocate((SHARES + threads * LINE) * 8).view(np.int64)
         self._shared[:], self._address = 0, memory.address(self._shared)
+        self._shared[DEMAND] = memory.address(_demand)
+        self._shared[CORES] = max(threads, cpu.usable_cores())
         self._bells: list[threading.Lock] = []
         self._helpers: list[threading.Thread] = []
         self._avoided: int | None = None
@@ -125,6 +132,7 @@ def alone(runner: bytes, table: int, rows: int, bases: int, scratch: int) -> Cal
     """Return a function of the base addresses that walks a table, alone and uninterrupted."""
     lead = native.IntegerCall(_entry_points(runner)[0], 7)
     shared, words = array.array("q", [0] * (SHARES + LINE)), array.array("q", [0] * (bases + 1))
+    shared[DEMAND], shared[CORES] = shared.buffer_info()[0] + 8 * UNFINISHED, 1  # a spare word
     lead.set(shared.buffer_info()[0], 1, table, rows, words.buffer_info()[0], scratch, 0)
     write, call = struct.Struct(f"{bases}q").pack_into, lead.again
 
@@ -139,6 +147,7 @@ def alone(runner: bytes, table: int, rows: int, bases: int, scratch: int) -> Cal
 _idle: defaultdict[tuple[bytes, int], list[_Pool]] = defaultdict(list)
 # The helpers don't exist in a forked child, which starts its own.
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=functools.partial(_demand.fill, 0))
 
 
 def borrow(runner: bytes, threads: int, use: Callable[..., None], *arguments: object) -> None:

@@ -225,6 +225,8 @@ class Plan:
     """This is the key of the subgraph that the plan is for, or '' for the model's first plan."""
     continuation: Continuation | None = None
     isa: str = ""
+    cores: int = hardware.FEWEST_CORES
+    """The kernels of this machine have tasks enough for so many threads."""
     targets: Mapping[str, hardware.Cpu | hardware.Gpu] = field(default_factory=dict)
     """The compiler took each GPU and remote device to be as described here."""
     placed_by: str = ""
