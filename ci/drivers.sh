@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# PoCL is a real OpenCL device on the CPU; Oclgrind finds races in kernels.
+# PoCL is a real OpenCL device on the CPU; Oclgrind finds races in kernels; QEMU runs Arm's code.
 set -euo pipefail
-packages=(pocl-opencl-icd oclgrind)
+packages=(pocl-opencl-icd oclgrind qemu-user)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     as_root=$([ "$(id -u)" = 0 ] || echo sudo)
     $as_root apt-get update --quiet=2

@@ -9,38 +9,17 @@ import pytest
 
 import tvmsched as ts
 from benchmarks.models import MODELS
-from tests.nets import Net, assert_close, devices_of, reference
+from tests.nets import assert_close, devices_of, reference
+from tests.networks import resnet50
 from tvmsched.runtime.devices import cuda_compiler
 from tvmsched.runtime.formats import saved
-
-
-def _resnet50():
-    """With seeded weights, which need no PyTorch to export."""
-    net = Net()
-
-    def layer(x, channels, filters, size, stride=1):
-        weights = net.weight(filters, channels, size, size)
-        x = net.Conv(x, weights, strides=[stride] * 2, pads=[size // 2] * 4)
-        scale, bias, mean, variance = net.random(4, filters) / 10
-        return net.BatchNormalization(x, scale + 1, bias, mean, variance + 1)
-
-    x = net.Relu(layer(net.input((1, 3, 224, 224), "pixel_values"), 3, 64, 7, 2))
-    x, channels = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            stride = 2 if width > 64 and not block else 1
-            y = net.Relu(layer(net.Relu(layer(x, channels, width, 1)), width, width, 3, stride))
-            skip = x if block else layer(x, channels, 4 * width, 1, stride)
-            x, channels = net.Relu(net.Add(layer(y, width, 4 * width, 1), skip)), 4 * width
-    x = net.Flatten(net.GlobalAveragePool(x))
-    return net.model(net.Gemm(x, net.weight(1000, 2048), net.random(1000), transB=1))
 
 
 @pytest.fixture(scope="module", params=["minilm", "resnet50"])
 def case(request):
     """The model, what compiles it, its inputs, and ONNX Runtime's outputs."""
     is_resnet = request.param == "resnet50"
-    proto = _resnet50() if is_resnet else onnx.load(request.getfixturevalue("minilm"))
+    proto = resnet50()[1] if is_resnet else onnx.load(request.getfixturevalue("minilm"))
     feed = MODELS[request.param].feed()
     compile_ = functools.partial(ts.compile, proto, shapes={k: x.shape for k, x in feed.items()})
     return proto, compile_, feed, reference(proto, feed)
@@ -86,7 +65,7 @@ def test_every_cuda_kernel_compiles_for_sm_90(case, tmp_path):
 @pytest.mark.requires_device("opencl")
 @pytest.mark.thorough
 def test_resnet50_within_a_quarter_of_its_weights():
-    proto, feed = _resnet50(), MODELS["resnet50"].feed()
+    proto, feed = resnet50()[1], MODELS["resnet50"].feed()
     budget = sum(len(weight.raw_data) for weight in proto.graph.initializer) // 4
     costs = {"opencl": {"gflops": 5000, "memory_gbps": 400}}
     model = ts.compile(proto, devices=["cpu", "opencl"], memory={"opencl": budget}, costs=costs)

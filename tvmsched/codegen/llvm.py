@@ -174,6 +174,8 @@ def words(loops: Loops, name: str, address: Expr) -> Var:
 
 
 def target_for(isa: InstructionSet, level: int = 3) -> tvm.target.Target:
+    # At level 0 LLVM chooses Arm's instructions with GlobalISel, which hangs on some kernels.
+    level = max(level, int(isa.machine == "aarch64"))
     options: dict[str, object] = {"kind": "llvm", "mcpu": isa.llvm_cpu}
     options |= {"mattr": list(isa.llvm_extras)} | ({"opt-level": level} if level < 3 else {})
     if isa.machine != host_machine() or sys.platform == "linux":
