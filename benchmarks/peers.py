@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,8 @@ from schedules import hardware
 from schedules.cpu import registers
 from schedules.loops import Loops, Phase
 from topi_ext import expr
-from tvmsched.codegen import llvm, runner
-from tvmsched.runtime.devices import base
-from tvmsched.runtime.devices.cpu import STREAM
+from tvmsched.codegen import phases
 from tvmsched.runtime.host import memory
-from tvmsched.runtime.plan import Kernel
 
 Call = Callable[[], Sequence[np.ndarray]]
 
@@ -69,7 +66,7 @@ def peak_gflops(threads: int) -> float:
     for j in loops.vectors(size, lanes, tirx.ForKind.UNROLLED):
         loops.store(values, task * size + j, expr.load(sums, j))
     zeros = np.zeros((tasks + 1) * size, np.float32)
-    times = _timed(loops.phase(task, tasks, values), [zeros], threads, 200)
+    times = _timed(loops.phase(task, tasks, values), {"values": zeros}, threads, 200)
     return 2 * size * steps * tasks / min(times) / 1e9
 
 
@@ -84,16 +81,14 @@ def peak_bandwidth(threads: int) -> float:
         own.add(lambda _, j: expr.load(values, task * length + step * width + j))
     for _, j, total in own.cells():
         loops.store(sums, task * width + j, total)
-    arrays = [memory.allocate(4 * tasks * x) for x in (width, length)]
-    arrays[1].view(np.int32)[:] = np.arange(tasks * length, dtype=np.int32)
-    return arrays[1].size / min(_timed(loops.phase(task, tasks, sums), arrays, threads, 5))
+    arrays = {
+        "sums": memory.allocate(4 * tasks * width),
+        "values": memory.allocate(4 * tasks * length),
+    }
+    arrays["values"].view(np.int32)[:] = np.arange(tasks * length, dtype=np.int32)
+    return 4 * tasks * length / min(_timed(loops.phase(task, tasks, sums), arrays, threads, 5))
 
 
-def _timed(phase: Phase, arrays: Sequence[np.ndarray], threads: int, count: int) -> list[float]:
-    isa = hardware.host_cpu().isa
-    function = llvm.Function.of(phase, isa, int)
-    kernel = Kernel(function.symbol, binaries=[function.compile(isa)])
-    program = STREAM.load([kernel], runner.compile_runner(isa))
-    launch = base.Call(program, kernel.name, list(map(base.Place, arrays)), [phase.tasks])
-    start = STREAM.record([launch], threads, base.Place(None))
-    return timeit.repeat(lambda: start((), arrays[0]), number=1, repeat=count)
+def _timed(phase: Phase, arrays: Mapping[str, np.ndarray], threads: int, count: int) -> list[float]:
+    start = phases.Loaded(phase, hardware.host_cpu().isa).launch(arrays, phase.tasks, threads)
+    return timeit.repeat(lambda: start(()), number=1, repeat=count)

@@ -1,6 +1,6 @@
 """Time eager tensors and `torch.compile` against eager PyTorch, with Inductor beside them.
 
-python -m benchmarks.pytorch [eager] [resnet50] [distilbert]
+python -m benchmarks.pytorch [CASE ...] [--frozen]
 """
 
 from __future__ import annotations
@@ -8,13 +8,18 @@ from __future__ import annotations
 import argparse
 import functools
 import statistics
+import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.run import check, compared, error_of, interleave
+from benchmarks.real import PROMPT
+from benchmarks.run import TOLERANCE, check, compared, error_of, interleave
 from tvmsched import eager, pytorch
+
+Job = Callable[[Any], list[Any]]
 
 _ROUNDS = 10_000
 
@@ -50,46 +55,76 @@ def _eager() -> None:
         print(f"{name:16}", compared(first, second, 5), flush=True)
 
 
-def _model(name: str) -> tuple[Any, Any]:
+def _pretrained(kind: str, repo: str) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    if name == "resnet50":
-        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-        return model, torch.randn(1, 3, 224, 224)
-    model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
-    return model, torch.randint(30_000, (1, 128))
+    return getattr(transformers, f"AutoModel{kind}").from_pretrained(repo)
 
 
-def _compiled(name: str, peers: list[str]) -> None:
-    model, given = _model(name)
-    every = [model, *(torch.compile(model, backend=x) for x in ("tvmsched", *peers))]
-    calls = [functools.partial(each, given) for each in every]
+def _image(model: Any) -> list[Any]:
+    return [model(torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)))[0]]
+
+
+def _sentences(*lengths: int) -> Job:
+    texts = [torch.randint(1000, 30_000, (1, length)) for length in lengths]
+    return lambda model: [model(x, torch.ones_like(x))[0] for x in texts]
+
+
+def _generate(model: Any) -> list[Any]:
+    ids, counts = torch.tensor([PROMPT]), {"max_new_tokens": 32, "min_new_tokens": 32}
+    return [model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **counts)]
+
+
+_MINILM, _DISTILBERT = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased",
+)
+_LENGTHS = (9, 23, 41, 77, 130)
+_CASES: dict[str, tuple[str, str, Job, bool | None]] = {
+    "resnet50": ("ForImageClassification", "microsoft/resnet-50", _image, None),
+    "distilbert": ("", _DISTILBERT, _sentences(128), None),
+    "distilbert-dynamic": ("", _DISTILBERT, _sentences(*_LENGTHS), True),
+    "minilm-dynamic": ("", _MINILM, _sentences(*_LENGTHS), True),
+    "minilm-short": ("", _MINILM, _sentences(7, 12), True),
+    "distilgpt2": ("ForCausalLM", "distilbert/distilgpt2", _generate, None),
+    "gpt2": ("ForCausalLM", "openai-community/gpt2", _generate, None),
+}
+"""Each has a kind of model, its name, the work, and whether all its sizes are dynamic."""
+
+
+def _compiled(name: str, peers: list[str], options: dict[str, Any]) -> None:
+    kind, repo, job, dynamic = _CASES[name]
+    every = [_pretrained(kind, repo) for _ in ("eager", "tvmsched", *peers)]
+    for model, backend in zip(every[1:], ("tvmsched", *peers), strict=True):
+        own = options if backend == "tvmsched" else None
+        model.compile(backend=backend, dynamic=dynamic, options=own)
+    calls = [functools.partial(job, model) for model in every]
     with torch.no_grad():
-        due, found = ([call()[0].numpy()] for call in calls[:2])
-        check(found[0], due[0])
-        times = interleave(calls, 7)
-    print(
-        f"{name}: error {error_of(found, due):.0e}, left {pytorch.report(every[1]).left_in_torch}"
-    )
-    for who, own in zip(("eager", "tvmsched", *peers), times, strict=True):
-        speed = statistics.median(np.divide(times[0], own))
-        print(f"  {who:10} {statistics.median(own) * 1e3:8.1f} ms {speed:5.2f}", flush=True)
+        due, began = [x.numpy() for x in calls[0]()], time.perf_counter()
+        found, first = [x.numpy() for x in calls[1]()], time.perf_counter() - began
+        if (error := error_of(found, due)) > TOLERANCE:
+            raise SystemExit(f"{name} differs from eager PyTorch by {error:.0e}")
+        times = interleave(calls, 5)
+    left = pytorch.report(every[1]).left_in_torch
+    print(f"{name}: error {error:.0e}, first call {first:.0f} s, left {left}")
+    for who, each in zip(("eager", "tvmsched", *peers), times, strict=True):
+        speed = statistics.median(np.divide(times[0], each))
+        print(f"  {who:10} {statistics.median(each) * 1e3:8.1f} ms {speed:5.2f}", flush=True)
+    torch.compiler.reset()
 
 
 def main() -> None:
-    parser, every = (
-        argparse.ArgumentParser(description=__doc__),
-        ["eager", "resnet50", "distilbert"],
-    )
+    parser, every = argparse.ArgumentParser(description=__doc__), ["eager", *_CASES]
     parser.add_argument("cases", nargs="*", help=f"default: {' '.join(every)}")
-    parser.add_argument("--peers", nargs="*", default=["inductor"], help="other backends")
+    parser.add_argument("--peers", nargs="*", default=[], help="other backends, such as inductor")
+    parser.add_argument("--frozen", action="store_true", help="promise that no weight changes")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(every):
         parser.error(f"no case {min(unknown)!r}")
-    torch.manual_seed(0)
+    given = {"frozen": True} if options.frozen else {}
     for name in options.cases or every:
-        _eager() if name == "eager" else _compiled(name, options.peers)
+        _eager() if name == "eager" else _compiled(name, options.peers, given)
 
 
 if __name__ == "__main__":

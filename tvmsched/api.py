@@ -70,10 +70,12 @@ def compile(
     return prepare(source, (), shapes, threads, devices=devices, fallback=fallback, **others)
 
 
-def check_options(taker: str, options: Iterable[str]) -> None:
-    """Refuse the options that a front door can't hand on to `compile`."""
+def check_options(taker: str, options: Iterable[str], *own: str) -> None:
+    """Refuse the options that a front door can't hand on to `compile`, and that aren't its own."""
     known = [
-        x for x in inspect.signature(compile).parameters if x not in ("model", "shapes", "state")
+        x
+        for x in (*inspect.signature(compile).parameters, *own)
+        if x not in ("model", "shapes", "state")
     ]
     for name in (x for x in options if x not in known):
         raise InputError(f"{taker} has no option {name!r}, but: {', '.join(known)}")

@@ -21,6 +21,8 @@ SERIAL_BELOW = 40_000
 _TASK = 4_000
 # Enough to share out evenly among a few threads. A sum's parts don't depend on how many there are.
 ENOUGH_TASKS = 64
+# A core can fetch ahead in so many rows of so many bytes. More parts would take much memory.
+_STREAMS, _LONG_ROW, _MOST_PARTS = 16, 2048, 256
 
 
 def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phase]:
@@ -111,6 +113,21 @@ def _tasks(nest: Nest, cpu: Cpu) -> tuple[Sequence[Axis], int]:
 def _split_reduction(nest: Nest, cpu: Cpu) -> list[Nest]:
     tiles = typical_volume(nest.axes)
     if not vector.reduces_along_memory(nest, cpu):
+        if _is_down_long_rows(nest, cpu):
+            return in_parts(nest, min(nest.reduce_axes[0].typical // _STREAMS, _MOST_PARTS))
         tiles //= 4 * vector.lanes_for(nest, cpu)
     parts = min(ENOUGH_TASKS, vector.cost(nest) // (4 * _TASK))
     return in_parts(nest, parts) if tiles < 8 else [nest]
+
+
+def _is_down_long_rows(nest: Nest, cpu: Cpu) -> bool:
+    """Return whether a reduction takes the columns of a matrix that is far away, once each.
+
+    A vector times such a matrix is quicker a few whole rows at a time, which memory streams.
+    """
+    if len(nest.axes) != 1 or len(nest.reduce_axes) != 1 or (main := nest.main_load()) is None:
+        return False
+    (column,), (row,) = nest.axes, nest.reduce_axes
+    row_bytes = column.typical * expr.element_bytes(expr.dtype_of(main))
+    is_matrix = expr.stride(main, column.var) == 1 and expr.stride(main, row.var) == column.typical
+    return is_matrix and row_bytes >= _LONG_ROW and row_bytes * row.typical > 2 * cpu.l2_bytes

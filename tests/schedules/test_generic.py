@@ -3,6 +3,7 @@ import pytest
 from tvm import te, tirx, topi
 
 import schedules.cpu
+import tvmsched as ts
 from schedules import hardware
 from schedules.program import Argument
 from tests.nets import Net, assert_close
@@ -147,3 +148,14 @@ def test_a_long_sum_does_not_drift(shape, axes):
     x = np.full(shape, 0.1, np.float32)
     (total,) = net.run(net.ReduceSum(net.input(x), np.array(axes), keepdims=0))
     np.testing.assert_allclose(total, x.sum(tuple(axes), np.float64), rtol=2e-5)
+
+
+@pytest.mark.parametrize("rows", [1030, 5000])
+def test_a_vector_times_a_large_matrix_at_an_odd_address(rows, any_cpu):
+    net = Net()
+    matrix = np.frombuffer(bytearray(rows * 700 * 4 + 3), np.float32, offset=3).reshape(rows, 700)
+    matrix[:] = net.random(rows, 700)
+    x, bias = net.random(1, rows), net.random(700)
+    model = ts.compile(net.model(net.Add(net.MatMul(net.input(x), net.input(matrix)), bias)))
+    assert_close(model(x, matrix), [(x.astype(float) @ matrix + bias).astype(np.float32)])
+    assert model._bind([x, matrix], {})[1] is matrix

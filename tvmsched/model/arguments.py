@@ -40,8 +40,8 @@ def as_input(spec: Input, value: Any) -> Tensor:
 
 
 def _is_plain(array: np.ndarray) -> bool:
-    flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+    """Any address will do, as for weights in a mapped file: no load here needs alignment."""
+    return array.flags.c_contiguous and array.dtype.isnative
 
 
 def _converted(spec: Input, value: Any) -> Tensor:

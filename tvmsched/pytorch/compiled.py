@@ -81,6 +81,7 @@ class Capture:
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
         self.cuts: list[Cut] = []
         self._options, self._is_checked = dict(options), False
+        self._is_frozen = self._options.pop("frozen", False)
         root = _root(wrapper := _caller())
         # A backend that is called directly has no wrapper to find.
         self._needs_wrapper, self._had_wrapper = torch.compiler.is_compiling(), bool(wrapper)
@@ -102,7 +103,8 @@ class Capture:
     def _cut(self, module: Any, static: Sequence[int]) -> Callable[..., Any]:
         calls_ = (x for x in module.graph.nodes if x.op == "call_function")
         self._nodes += (graphs.origin(node, self._paths) for node in calls_)
-        self.cuts.append(cut := Cut(module, static, self._paths, self._compile, self._is_on_host))
+        how = self._compile, self._is_on_host, self._is_frozen is True
+        self.cuts.append(cut := Cut(module, static, self._paths, *how))
 
         def run(given: list[Any]) -> Any:
             return cut.run(*given)
@@ -140,7 +142,9 @@ class Capture:
         known[self], self._is_checked = None, True
 
     def _check(self, *, is_first: bool) -> None:
-        api.check_options("the tvmsched backend", self._options)
+        api.check_options("the tvmsched backend", self._options, "frozen")
+        if not isinstance(self._is_frozen, bool):
+            raise InputError(f'"frozen" is True or False, not {self._is_frozen!r}')
         pins = self._options.get("pin") or {}
         if not (isinstance(pins, Mapping) and all(isinstance(x, str) for x in pins)):
             raise InputError('"pin" maps module paths to devices, such as {"layer4": "cuda:0"}')
@@ -158,7 +162,8 @@ def backend(
 ) -> Callable[..., Any]:
     """Compile a graph for `torch.compile`.
 
-    `options` are arguments of `ts.compile`. Inductor's modes mean nothing here.
+    `options` are arguments of `ts.compile`, and "frozen", which promises that no weight changes
+    behind PyTorch's back. Inductor's modes mean nothing here.
     """
     capture = Capture(module, options or {})
     strides.keep_eager(module)

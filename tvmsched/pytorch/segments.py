@@ -34,8 +34,8 @@ _ON_CPU = torch.empty(0, device="cpu")
 
 class _Ready(NamedTuple):
     model: Model
-    watches: dict[int, weights.Watch]
-    """These are the weights that are packed in the model, by their position among the inputs."""
+    watch: weights.Watch
+    """This watches the weights that are packed in the model."""
     threads: int
 
 
@@ -78,7 +78,10 @@ class Segment:
             and all(isinstance(size, int) for size in value_of(node).shape)
             and weights.can_watch(value)
             and not value.is_complex()
-            and not (self._cut.is_on_host() and weights.is_quicker_in_place(node))
+            and not (
+                self._cut.is_on_host()
+                and weights.is_quicker_in_place(node, is_frozen=self._cut.is_frozen)
+            )
         )
 
     def _instance(self, given: Sequence[Any]) -> _Instance:
@@ -99,14 +102,13 @@ class Segment:
         return self._instances.setdefault(key, _Instance(self._packable, owners))
 
     def _compile(self, instance: _Instance, given: Sequence[Any], threads: int) -> _Ready:
-        translation, watches = graphs.Translation(self._cut.paths), {}
-        for position, (node, value) in enumerate(zip(self.inputs, given, strict=True)):
-            is_steady = (
-                position in instance.packable and instance.changes[position] <= _MOST_CHANGES
-            )
-            if is_steady and weights.can_watch(value):
-                watches[position] = weights.Watch(value, threads)
-                translation.hold(node, value.detach().clone().numpy(force=True))
+        steady = (i for i in instance.packable if instance.changes[i] <= _MOST_CHANGES)
+        packed = {i: given[i] for i in steady if weights.can_watch(given[i])}
+        watch = weights.Watch(packed, threads, is_frozen=self._cut.is_frozen)
+        translation = graphs.Translation(self._cut.paths)
+        for position, node in enumerate(self.inputs):
+            if position in packed:
+                translation.hold(node, packed[position].detach().clone().numpy(force=True))
             else:
                 translation.take(node)
         for node, (tensor, axis) in self._measured.items():
@@ -115,12 +117,12 @@ class Segment:
             translation.write(node)
         source = translation.source("the PyTorch graph", self._outputs)
         model = self._cut.compile(source, foreign.device_of(self._on_gpu), threads)
-        return _Ready(model, watches, threads)
+        return _Ready(model, watch, threads)
 
     def _ready(self, given: Sequence[Any]) -> _Ready:
         instance, count = self._instance(given), threads.count()
         ready = instance.ready
-        changed = [i for i, x in ready.watches.items() if not x.is_same(given[i])] if ready else []
+        changed = ready.watch.changed(given) if ready else []
         if ready is None or changed or ready.threads != count:
             with self._lock:
                 instance.changes.update(changed)
@@ -131,8 +133,8 @@ class Segment:
 
     def __call__(self, *given: Any) -> list[Any]:
         try:
-            model, packed, _ = self._ready(given)
-            self.model, inputs = model, [x for i, x in enumerate(given) if i not in packed]
+            model, watch, _ = self._ready(given)
+            self.model, inputs = model, [x for i, x in enumerate(given) if i not in watch.marks]
             inputs = list(map(complexes.as_real, inputs)) if self._is_complex else inputs
             results = foreign.run(model, inputs, _ON_CPU if self._on_gpu is None else self._on_gpu)
         except Error as error:
@@ -163,7 +165,9 @@ class Cut:
         paths: Mapping[int, str],
         compile: Compile,
         is_on_host: Callable[[], bool],
+        is_frozen: bool,
     ) -> None:
+        self.is_frozen = is_frozen
         self.paths, self.compile, self.is_on_host = paths, compile, is_on_host
         nodes = [x for x in module.graph.nodes if "_assert_tensor_metadata" not in str(x.target)]
         self.weights = {nodes[i] for i in static if torch.is_tensor(value_of(nodes[i]))}

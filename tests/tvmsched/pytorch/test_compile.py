@@ -2,6 +2,7 @@ import copy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tvmsched as ts
@@ -143,13 +144,51 @@ def test_a_matrix_with_few_rows_is_read_where_it_lies(rows, is_packed, monkeypat
     from tvmsched.pytorch import weights
 
     watched, watch = [], weights.Watch
-    monkeypatch.setattr(weights, "Watch", lambda x, n: watched.append(x.ndim) or watch(x, n))
+
+    def noted(tensors, *rest, **options):
+        watched.extend(x.ndim for x in tensors.values())
+        return watch(tensors, *rest, **options)
+
+    monkeypatch.setattr(weights, "Watch", noted)
     model = nn.Sequential(nn.Linear(128, 200), nn.GELU(), nn.Linear(200, 96))
     fast, x = compiled(model), torch.randn(1, rows, 128)
     for _ in range(2):
         close(fast(x), model(x))
         model[0].weight.data[7] += 1
     assert (2 in watched) == is_packed
+
+
+def test_a_checksum_sees_any_one_bit_of_its_spans_and_no_other():
+    from tvmsched.pytorch.checksums import Checksums
+
+    data = np.random.default_rng(0).integers(0, 256, 30_000, np.uint8)
+    data[8000:20_000] = 0
+    spans = {3: (1, 5), 7: (19, 4096), 8: (5001, 20_003)}
+    sums = Checksums({i: (data.ctypes.data + at, size) for i, (at, size) in spans.items()}, 2)
+    ends = [x + step for at, size in spans.values() for x in (at, at + size) for step in (-1, 0)]
+    for at in (*ends, *range(9000, 9017), *range(0, len(data), 211)):
+        data[at] ^= 1 << at % 8
+        assert sums.changed() == [i for i, (a, n) in spans.items() if a <= at < a + n]
+        data[at] ^= 1 << at % 8
+
+
+@torch.no_grad()
+def test_frozen_weights_are_not_read_but_counted_changes_are_seen(monkeypatch):
+    from tvmsched.pytorch import weights
+
+    monkeypatch.delattr(weights, "Checksums")
+    model, x = (
+        nn.Sequential(nn.Linear(128, 200), nn.GELU(), nn.Linear(200, 96)),
+        torch.randn(1, 128),
+    )
+    fast = torch.compile(model, backend="tvmsched", options={"frozen": True})
+    close(fast(x), before := model(x))
+    model[2].weight.data.add_(1)
+    close(fast(x), before)
+    model[0].weight.mul_(2)
+    close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    with pytest.raises(ts.InputError, match="True or False"):
+        torch.compile(nn.ReLU(), backend="tvmsched", options={"frozen": "no"})(x)
 
 
 def test_training_gets_pytorchs_gradients_and_statistics():
