@@ -139,8 +139,12 @@ OTHERS = {
     "inceptionv3": _torchvision("inception_v3", 299, aux_logits=False, init_weights=False),
     "efficientnet": _torchvision("efficientnet_b2", 261),
     "shufflenet": _torchvision("shufflenet_v2_x1_0", 231),
+    "resnext50": _torchvision("resnext50_32x4d"),
+    "regnet": _torchvision("regnet_y_400mf"),
+    "densenet": _torchvision("densenet121"),
+    "convnext": _torchvision("convnext_tiny"),
 }
-"""These models have odd sizes and numbers of channels."""
+"""These models have odd sizes and numbers of channels, small groups, or many concatenations."""
 QUANTISED = {f"{x}-int8": _quantised(x) for x in ("resnet50", "resnet18", "mobilenetv2")}
 DEPLOYED = {
     "resnet50-int8": QUANTISED["resnet50-int8"],

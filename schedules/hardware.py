@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,8 @@ class Cpu:
     l2_bytes: int = 512 << 10
     cores: int = 1
     """Kernels get tasks enough for so many threads. Their results must not depend on it."""
+    multiplies: int = 2
+    """A core starts this many multiply-adds of whole vectors in a cycle."""
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.isa.vector_bytes // element_bytes)
@@ -206,6 +210,14 @@ def _host_caches() -> dict[str, int]:
     return sizes
 
 
+@functools.cache
+def _is_zen4() -> bool:
+    """Return whether this is of AMD's family 25, which takes a vector of 512 bits in two halves."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as stream:
+        return bool(re.search(rb"AuthenticAMD\s+cpu family\s*: 25\n", stream.read(256)))
+    return False
+
+
 def host_cpu() -> Cpu:
     """Return this CPU with its best instruction set, unless TVMSCHED_CPU_ISA names a lesser one.
 
@@ -217,7 +229,8 @@ def host_cpu() -> Cpu:
     name = os.environ.get("TVMSCHED_CPU_ISA", "").lower() or next(iter(usable))
     if name not in usable:
         raise DeviceError(f"TVMSCHED_CPU_ISA is {name!r}, but this CPU has {', '.join(usable)}")
-    return Cpu(usable[name], **_host_caches())
+    is_halved = usable[name].vector_bytes == 64 and _is_zen4()
+    return Cpu(usable[name], multiplies=1 if is_halved else 2, **_host_caches())
 
 
 def host_cpu_for(threads: int, precision: str | None = None) -> Cpu:

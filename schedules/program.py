@@ -94,13 +94,14 @@ def to_nests(
     constants = frozenset(
         at.buffer for each, at in zip(arguments, inputs, strict=True) if each.constant
     )
+    weights = {tensors.key(each.tensor) for each in arguments if each.constant}
     row_major = set() if free_layout else set(map(tensors.key, outputs))
     forced: set[tensors.Key] = set()
     while True:
         memory = dict(given)
         nests: list[Nest] = []
         products: dict[Var, Any] = {}
-        storage = plan_storage(outputs, forced, for_gpu=for_gpu)
+        storage = plan_storage(outputs, forced, for_gpu=for_gpu, weights=weights)
         for tensor in storage.stored:
             name = tensors.key(tensor)
             if tensors.is_empty(tensor):

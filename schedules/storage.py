@@ -30,6 +30,8 @@ _MOST_COPIES = 4
 _MOST_SHUFFLES = 4
 # So does each reflection or look-up, by as often as it names the index.
 _MOST_REPEATS = 32
+# In elements.
+_LARGE = 1 << 16
 
 
 @dataclass
@@ -65,11 +67,16 @@ class Storage:
 
 
 def plan_storage(
-    outputs: Sequence[te.Tensor], forced: Collection[Key] = (), *, for_gpu: bool = False
+    outputs: Sequence[te.Tensor],
+    forced: Collection[Key] = (),
+    *,
+    for_gpu: bool = False,
+    weights: Collection[Key] = (),
 ) -> Storage:
     """Inline every tensor that can be inlined without computing it again.
 
     If it is `for_gpu`, a reader pads and widens what it reads, which there costs less than memory.
+    Large `weights` of 16 bits are widened by their readers anywhere, so that they stay small.
     """
     always = {*forced, *map(key, outputs)}
     demands: dict[Key, _Demand] = {}
@@ -80,13 +87,23 @@ def plan_storage(
         if not isinstance(tensor.op, te.ComputeOp) or not (name in demands or name in always):
             continue
         size = sizes.typical(math.prod(shape_of(tensor)))
-        if name in always or _needs_memory(tensor, size, demands[name], reducing, for_gpu):
+        if name in always or (
+            not (size >= _LARGE and _is_narrow_weight(tensor, weights))
+            and _needs_memory(tensor, size, demands[name], reducing, for_gpu)
+        ):
             storage.stored.insert(0, tensor)
             demands[name] = _Demand({name}, {name}, size)
         if is_reduction(tensor):
             reducing |= demands[name].readers
         _pass_on(tensor, demands, storage)
     return storage
+
+
+def _is_narrow_weight(tensor: te.Tensor, weights: Collection[Key]) -> bool:
+    return is_widening(tensor) and all(
+        is_view(x) if isinstance(x.op, te.ComputeOp) else key(x) in weights
+        for x in producers_first([tensor])[:-1]
+    )
 
 
 def _needs_memory(

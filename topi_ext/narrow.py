@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ml_dtypes
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 from tvm.tirx import Expr, Select
 
+from topi_ext import expr
 from topi_ext.math import shared
 
 _INFINITY, _FRACTION, _BIAS = 0x7F800000, 23, 127
@@ -37,6 +39,18 @@ def decode(bits: Expr, dtype: str) -> Expr:
     if dtype == "bfloat16":
         return tirx.reinterpret("float32", bits.astype("uint32") << tirx.const(16, "uint32"))
     return shared(x, lambda x: _decode_float(x, dtype))
+
+
+def widened(half: Expr) -> Expr:
+    """Return a float16, or a bfloat16 as its bits, in float32."""
+    return half.astype("float32") if expr.is_float(half) else decode(half, "bfloat16")
+
+
+def before_widening(value: Expr) -> Expr | None:
+    """Return what `widened` made a value of, or None if it is anything else."""
+    casts = (x.value for x in expr.walk(value)[:4] if type(x) is tirx.Cast)
+    half = next((x for x in casts if expr.dtype_of(x) in ("float16", "uint16")), None)
+    return half if half is not None and tvm_ffi.structural_equal(widened(half), value) else None
 
 
 def _decode_float(x: Expr, dtype: str) -> Expr:

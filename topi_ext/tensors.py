@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tvm import te, tirx
 from tvm.tirx import Expr
 
-from topi_ext import expr, sizes
+from topi_ext import expr, narrow, sizes
 from topi_ext.transform import shape_of
 
 Key = tuple[te.tensor.Operation, int]
@@ -99,11 +99,9 @@ def bounding(op: te.tensor.Operation) -> list[te.Tensor]:
 
 
 def is_widening(tensor: te.Tensor) -> bool:
-    """Return whether a tensor is one of float16 as float32, which a reader can convert itself."""
-    node = body_of(tensor)
-    if type(node) is not tirx.Cast or not is_read(node.value):
-        return False
-    return (expr.dtype_of(node.value), expr.dtype_of(node)) == ("float16", "float32")
+    """Return whether a tensor is 16-bit floats as float32, which a reader can convert itself."""
+    found = narrow.before_widening(body_of(tensor))
+    return found is not None and is_read(found)
 
 
 def is_view(tensor: te.Tensor) -> bool:

@@ -11,7 +11,17 @@ from tvm.tirx import Var
 from schedules import primitives
 from schedules.cached import Attention
 from schedules.contractions import match
-from schedules.cpu import cached, contraction, generic, opaque, packed, rolling, rows, winograd
+from schedules.cpu import (
+    cached,
+    contraction,
+    generic,
+    groups,
+    opaque,
+    packed,
+    rolling,
+    rows,
+    winograd,
+)
 from schedules.cpu.intrinsics import lower_maths
 from schedules.hardware import Cpu
 from schedules.loops import Phase
@@ -112,6 +122,8 @@ class _Chooser:
             map(self._is_constant, range(start, stop))
         ):
             return None
+        if any(self._winograd[start:stop]):
+            return None
         nests, needed = self._nests[start:stop], self._needed_from(stop)
         phase = rows.between_contractions(nests, self._cpu, needed, self._constants)
         return ([phase], stop) if phase else None
@@ -128,5 +140,6 @@ class _Chooser:
         if conv := self._winograd[position]:
             return winograd.schedule(conv, self._cpu, None)
         if found := self._contractions[position]:
-            return contraction.schedule(found, self._cpu)
+            is_narrow = groups.suits(found, self._cpu, self._constants)
+            return (groups if is_narrow else contraction).schedule(found, self._cpu)
         return generic.schedule(self._merged[position], self._cpu, self._constants)

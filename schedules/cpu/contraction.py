@@ -20,9 +20,11 @@ from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu, InstructionSet
 from schedules.loops import Loops, Phase
 from schedules.nest import Axis, Nest, along, contiguous_runs, positions, typical_volume, volume
-from topi_ext import expr
+from topi_ext import expr, narrow
 from topi_ext.expr import Index, ceil_div
 from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
+
+_TILES_TO_WIDEN = 4
 
 
 def schedule(contraction: Contraction, cpu: Cpu) -> list[Phase]:
@@ -55,7 +57,8 @@ def _parts(contraction: Contraction, cpu: Cpu) -> tuple[list[Nest], Phase, Phase
     sizes, lanes = _sizes(contraction), cpu.lanes(expr.element_bytes(dtype))
     lanes = lanes if dot else min(lanes, 1 << (sizes.n - 1).bit_length())
     tiles = tiling.choose(sizes, cpu, lanes)
-    packing = _pack(contraction, tiles)
+    half = None if dot or not tiles.panels_outside else narrow.before_widening(contraction.b)
+    packing = _pack(contraction if half is None else replace(contraction, b=half), tiles)
     multiply = _Multiply(contraction, sizes, tiles, packing.writes[0], dot, cpu.isa)
     return before, packing, multiply.phase()
 
@@ -188,12 +191,18 @@ class _Multiply:
         ):
             size = tiles.block_tiles * tiles.rows * self.pitch
             self.staging = self.loops.scratch("sums", size, self.dtype)
+        # A B of 16-bit floats is widened as it is used, or once for a block of several tiles.
+        self.is_half, self.wide = not dot and str(packed.dtype) != self.dtype, None
+        if self.is_half and tiles.block_tiles >= _TILES_TO_WIDEN and is_fixed(self.k):
+            self.wide = self.loops.scratch("wide", tiles.block_k * tiles.width, self.dtype)
 
     def phase(self) -> Phase:
         loops, tiles = self.loops, self.tiles
         with loops.loop("k_block", self.k_blocks) as k_block, ExitStack() as stack:
             if tiles.panels_outside:
                 panel = stack.enter_context(loops.loop("panel", self.block_panels))
+            if self.wide is not None:
+                self._widen(k_block * tiles.block_k, panel)
             tile = stack.enter_context(loops.loop("tile", self.block_tiles))
             for rows in self._heights(tile):
                 with ExitStack() as inner:
@@ -207,6 +216,13 @@ class _Multiply:
         if self.staging is not None:
             self._finish_block()
         return loops.phase(self.task, self.tasks, self.contraction.nest.buffer)
+
+    def _widen(self, start: Expr, panel: Expr) -> None:
+        loops, width = self.loops, self.tiles.width
+        with loops.loop("k", _remaining(self.k, start, self.tiles.block_k)) as k:
+            for j in loops.vectors(width, self.tiles.lanes, tirx.ForKind.UNROLLED):
+                half = expr.load(self.packed, self._panel_start(panel, start + k) + j)
+                loops.store(self.wide, k * width + j, narrow.widened(half))
 
     def _heights(self, tile: Expr) -> Iterator[int]:
         """Specialise on how many rows a tile has."""
@@ -255,7 +271,11 @@ class _Multiply:
                 return expr.substitute(self.contraction.a, where | self._row(run, top + i))
 
             def b(j: Index) -> Expr:
-                return expr.load(self.packed, self._panel_start(panel, k) + j)
+                if self.wide is not None:
+                    row = k - k_block * self.tiles.block_k
+                    return expr.load(self.wide, row * self.tiles.width + j)
+                value = expr.load(self.packed, self._panel_start(panel, k) + j)
+                return narrow.widened(value) if self.is_half else value
 
             if self.dot:
                 self.dot.add(sums, list(map(a, range(rows))), b(0))

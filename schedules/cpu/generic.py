@@ -45,14 +45,28 @@ def schedule(nest: Nest, cpu: Cpu, constants: Collection[Var] = ()) -> list[Phas
 
 
 def _reordered(nest: Nest) -> Nest:
-    """Return the nest with a tuner's choice of axes in the lanes and innermost in the reduction."""
+    """Return the nest with the chosen axes in the lanes and innermost in the reduction."""
 
     def ending(name: str, axes: Sequence[Axis]) -> list[Axis]:
         back = knobs.choose(name, 0, range(len(axes))) if axes[1:] else 0
         return sorted(axes, key=lambda axis: axis is axes[-1 - back])
 
     summed = nest.reduce_axes if nest.is_ordered else ending("last_summed", nest.reduce_axes)
-    return nest.with_axes(ending("last_axis", nest.axes), summed)
+    return nest.with_axes(ending("last_axis", _unshuffled(nest)), summed)
+
+
+def _unshuffled(nest: Nest) -> Sequence[Axis]:
+    """Return a window's axes, with the lanes along its input if the channels were shuffled.
+
+    Its stores are then scattered, but it has several loads for each.
+    """
+    if len(nest.axes) < 2 or not nest.reduce_axes or (main := nest.main_load()) is None:
+        return nest.axes
+    *others, long, short = nest.axes
+    is_shuffled = expr.stride(main, long.var) == 1 and expr.stride(main, short.var) not in (0, 1)
+    return (
+        [*others, short, long] if is_shuffled and short.typical <= 8 < long.typical else nest.axes
+    )
 
 
 def _phase(nest: Nest, cpu: Cpu, shortcut: tuple[Expr, Nest] | None = None) -> Phase:

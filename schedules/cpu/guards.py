@@ -41,6 +41,32 @@ def segments(nest: Nest, axis: Axis) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
 
 
+def inside(nest: Nest, axis: Axis) -> tuple[Expr, Nest] | None:
+    """Return a test that a tile's windows are clear of the padding along `axis`, or None.
+
+    With it comes a nest for when that holds. A symbolic axis has no `segments` to serve instead.
+    """
+    reach = {x.var: x.extent - 1 for x in (*nest.axes, *nest.reduce_axes) if x.is_fixed}
+    inner = {x.var for x in (*nest.axes, *nest.reduce_axes)} | expr.bound(*nest.expressions)
+    tests = []
+    for guard in expr.guards(*nest.sources):
+        kept = []
+        for term in expr.conjuncts(guard):
+            (gap,) = expr.never_negative(term) or [expr.index(0)]
+            steps = expr.linear(gap)
+            own = {var: steps.strides.get(var) for var in inner & expr.variables(gap)}
+            is_plain = (
+                inner.isdisjoint(expr.variables(*steps.others)) and own.keys() <= reach.keys()
+            )
+            if axis.var in own and is_plain and all(type(x) is int for x in own.values()):
+                least = {var: reach[var] * (steps.strides[var] < 0) for var in own}
+                tests.append(expr.substitute(gap, least) >= 0)
+            else:
+                kept.append(term)
+        nest = _replace(nest, guard, expr.conjunction(kept))
+    return (expr.conjunction(tests), nest) if tests else None
+
+
 def decide(loops: Loops, nest: Nest, versions: int = _MOST_VERSIONS) -> Iterator[Nest]:
     """Test the guards that the nest's own loops don't affect, and yield a nest for each outcome."""
     nest = nest.map(lambda root: expr.simplify(root, loops.analyzer, offsets=False))

@@ -26,6 +26,8 @@ from topi_ext import expr, sizes
 _SHORTEST_LINE = 12
 # With fewer, the threads spend too long filling their rings.
 _LINES_OF_A_CORE = 6
+# In positions: a symbolic line may turn out shorter than its padding.
+_MARGIN = 64
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ def schedule(
     """Return the phases for two or three channels-last nests, with weight packing first."""
     first, middle, *after = nests
     are_images = all(len(x.axes) == len(first.axes) >= 3 for x in nests)
-    is_fixed = are_images and all(axis.is_fixed for x in nests for axis in x.axes[-3:])
-    if not is_fixed or not all(x.reduction for x in nests):
+    if not are_images or not all(x.reduction and x.axes[-1].is_fixed for x in nests):
         return None
     if not needed_later.isdisjoint(x.buffer for x in nests[:-1]) or not _pays(
         nests, cpu, constants
@@ -61,13 +62,14 @@ def schedule(
     loops, (*images, height) = Loops(), middle.axes[:-2]
     line_size, dtype = volume(first.axes[-2:]), str(first.buffer.dtype)
     # A value that a guard throws away may be loaded from just outside the ring.
-    ring = loops.scratch("ring", (window.span + 2) * line_size, dtype)
+    margin = sizes.maximum(line_size, _MARGIN * first.axes[-1].extent)
+    ring = loops.scratch("ring", window.span * line_size + 2 * margin, dtype)
     task, follows = loops.variable("task", tasks := volume(middle.axes[:-2])), expr.index_var("on")
     image, y = loops.variable("image", volume(images)), loops.variable("y", height.extent)
     line = loops.variable("line", first.axes[-3].extent)
 
     def in_ring(number: Expr, within: Expr) -> Expr:
-        return ((number + window.before) % window.span + 1) * line_size + within
+        return (number + window.before) % window.span * line_size + expr.index(margin) + within
 
     def to_ring(node: Expr) -> Expr | None:
         is_window = type(node) is ir.TensorLoad and node.source.same_as(first.buffer)
@@ -98,7 +100,9 @@ def schedule(
     top = y * window.stride - window.before
     kept = tirx.Select(tirx.And(follows > 0, y > 0), max(window.span - window.stride, 0), 0)
     start = loops.let("start", tirx.max(top + kept.astype(expr.INDEX), 0))
-    with loops.loop("step", tirx.min(top + window.span, first.axes[-3].extent) - start) as step:
+    with loops.loop(
+        "step", tirx.min(top + window.span, expr.index(first.axes[-3].extent)) - start
+    ) as step:
         loops.emit(tirx.Bind(line, start + step))
         loops.include(multiplying[0])
     vector.emit(loops, windowed, cpu)
@@ -114,7 +118,7 @@ def _pays(nests: Sequence[Nest], cpu: Cpu, constants: Collection[Var]) -> bool:
         sum(sizes.example(expr.size_of(x)) * expr.element_bytes(str(x.dtype)) for x in buffers)
         for buffers in (read, [nests[0].buffer])
     )
-    lines, width = sizes.example(volume(nests[0].axes[:-2])), nests[0].axes[-2].extent
+    lines, width = sizes.examples([volume(nests[0].axes[:-2]), nests[0].axes[-2].extent])
     is_free = all(tiling.is_summed_whole(nest, cpu) for nest in nests)
     is_tall = lines >= _LINES_OF_A_CORE * max(cpu.cores * is_free, FEWEST_CORES)
     return is_tall and width >= _SHORTEST_LINE and weights <= cpu.l2_bytes < 2 * result
@@ -125,21 +129,28 @@ def _window(first: Nest, middle: Nest) -> _Window | None:
     if len(reads) != 1 or not all(axis.is_fixed for axis in middle.reduce_axes):
         return None
     offset, line_size = expr.linear(reads[0].indices[0]), volume(first.axes[-2:])
-    if offset.others or not sizes.is_fixed(offset.constant, *offset.strides.values()):
+    if offset.others:
         return None
     # Both must number their images alike.
     start = expr.linear(flat_index(middle.axes[:-3]) * volume(first.axes[-3:])).strides
-    if any(offset.strides.pop(var, 0) != step for var, step in start.items()):
+    if not all(sizes.same(offset.strides.pop(var, 0), step) for var, step in start.items()):
         return None
-    y, taps = middle.axes[-3], middle.reduce_axes
-    down = {x: offset.strides.pop(x.var) for x in (y, *taps) if offset.stride(x.var) >= line_size}
-    if y not in down or any(step % line_size for step in down.values()):
+    y, length = middle.axes[-3], sizes.example(line_size)
+    down = {
+        x: sizes.exact_quotient(offset.strides.pop(x.var), line_size)
+        for x in (y, *middle.reduce_axes)
+        if sizes.example(offset.strides.get(x.var, 0)) >= length
+    }
+    before = sizes.example(-offset.constant) // length
+    rest = -offset.constant - before * line_size
+    if y not in down or not all(
+        type(x) is int for x in (rest, *down.values(), *offset.strides.values())
+    ):
         return None
-    before, rest = divmod(-offset.constant, line_size)
-    line = sum(axis.var * (step // line_size) for axis, step in down.items()) - before
+    line = sum(axis.var * step for axis, step in down.items()) - before
     within = sum((var * step for var, step in offset.strides.items()), expr.index(-rest))
-    span = 1 + sum((x.extent - 1) * step // line_size for x, step in down.items() if x is not y)
-    window = _Window(reads[0], line, within, down[y] // line_size, before, span)
+    span = 1 + sum((x.extent - 1) * step for x, step in down.items() if x is not y)
+    window = _Window(reads[0], line, within, down[y], before, span)
     return window if before >= 0 and _stays_in_lines(window, first, middle) else None
 
 
@@ -149,16 +160,20 @@ def _stays_in_lines(window: _Window, first: Nest, middle: Nest) -> bool:
     for parts in filter(None, map(expr.branches, expr.walk(*middle.sources))):
         if any(x.same_as(window.access) for x in expr.loads(parts[1])):
             known += expr.never_negative(parts[0])
-    reach = {x.var: x.extent - 1 for x in (*middle.axes, *middle.reduce_axes) if x.is_fixed}
+    reach = {x.var: x.extent - 1 for x in (*middle.axes, *middle.reduce_axes)}
 
     def is_positive(value: Expr) -> bool:
         terms = expr.linear(value)
-        steps = {var: step for var, step in terms.strides.items() if step}
-        if terms.others or not steps.keys() <= reach.keys():
+        steps = {var: step for var, step in terms.strides.items() if not sizes.same(step, 0)}
+        if terms.others or not (steps.keys() <= reach.keys() and sizes.is_fixed(*steps.values())):
             return False
-        return terms.constant + sum(min(step, 0) * reach[var] for var, step in steps.items()) >= 0
+        least = terms.constant + sum(min(step, 0) * reach[var] for var, step in steps.items())
+        return sizes.at_least(least, 0)
 
     lines, width, channels = (axis.extent for axis in first.axes[-3:])
-    claims = [(window.line, 1), (lines - 1 - window.line, 1)]
-    claims += [(window.within, channels), (width * channels - 1 - window.within, channels)]
+    claims = [(window.line, 1), (expr.index(lines - 1) - window.line, 1)]
+    claims += [
+        (window.within, channels),
+        (expr.index(width * channels - 1) - window.within, channels),
+    ]
     return all(any(is_positive(claim - x * unit) for x in known) for claim, unit in claims)

@@ -203,7 +203,15 @@ def _tile_outputs(loops: Loops, nest: Nest, lanes: int) -> None:
             tile = Axis.new("row", tall), Axis.new("column", wide)
             where = {row.var: top + tile[0].var, column.var: left + tile[1].var}
             own = nest.substitute(where).with_axes(tile, nest.reduce_axes)
-            _tile(loops, own, min(lanes, width))
+            clear = tall > 1 and not row.is_fixed and guards.inside(own, tile[0])
+            if not clear:
+                _tile(loops, own, min(lanes, width))
+                continue
+            with loops.when(clear[0]):
+                _tile(loops, clear[1], min(lanes, width))
+            with loops.otherwise(), loops.loop("row", tall) as i:
+                one = own.replace_axis(tile[0], [Axis.new("row", 1)], i)
+                _tile(loops, one, min(lanes, width))
 
 
 def _tile(loops: Loops, nest: Nest, lanes: int) -> None:

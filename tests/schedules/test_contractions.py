@@ -1,4 +1,6 @@
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import tvmsched as ts
@@ -122,3 +124,32 @@ def test_a_gpu_stores_nothing_past_a_ragged_edge(m, k, n):
     x, w = net.input((m, k)), net.input((k, n))
     products = [net.MatMul(net.Add(x, float(i)), w) for i in range(3)]
     net.check(net.Concat(*products, axis=0), pin={"*": "opencl"}, fallback=None)
+
+
+@pytest.mark.parametrize(("size", "groups", "stride"), [(4, 9, 1), (8, 5, 2), (2, 16, 1)])
+def test_groups_of_a_few_channels(size, groups, stride, any_cpu):
+    net, channels = Net(), size * groups
+    x = net.Conv(net.input((2, 5, 11, 19)), net.weight(channels, 5, 1, 1))
+    window = {"group": groups, "pads": [1] * 4, "strides": [stride] * 2}
+    y = net.Relu(net.Conv(x, net.weight(channels, size, 3, 3), net.random(channels), **window))
+    net.check(net.Conv(y, net.weight(3, channels, 1, 1)), net.GlobalMaxPool(x))
+
+
+def test_a_depthwise_convolution_after_a_shuffle(any_cpu):
+    net = Net()
+    x = net.Conv(net.input((1, 5, 9, 9)), net.weight(58, 5, 1, 1))
+    x = net.Transpose(net.Reshape(x, np.array([1, 2, 29, 9, 9])), perm=[0, 2, 1, 3, 4])
+    x = net.Reshape(x, np.array([1, 58, 9, 9]))
+    x = net.Conv(x, net.weight(58, 1, 3, 3), net.random(58), group=58, pads=[1] * 4)
+    net.check(net.Conv(x, net.weight(7, 58, 1, 1)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_weights_of_16_bits_stay_so(dtype, rows, any_cpu):
+    net = Net()
+    x, weights = net.random(rows, 1500), net.weight(500, 1500).astype(dtype)
+    wide = net.Cast(weights, to=onnx.TensorProto.FLOAT)
+    model = ts.compile(net.model(net.Gemm(net.input(x), wide, transB=1)))
+    assert_close(model(x), [x @ weights.astype(np.float32).T])
+    assert weights.nbytes <= model.memory["cpu:0"] < 1.4 * weights.nbytes

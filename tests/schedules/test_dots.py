@@ -1,13 +1,17 @@
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.signal
 from tvm import tirx
 
+import tvmsched as ts
 from schedules import hardware
 from schedules.cpu import dots
-from tests.nets import Net
+from tests import networks
+from tests.nets import Net, assert_close, reference
+from tvmsched.compiler import objects
 
 
 def _emulated(dot, total, a, b, lanes):
@@ -66,3 +70,39 @@ def test_convolutions(left, right, channels, groups, each_dot):
     for o, kernel in enumerate(w.astype(int) - zeros[1][:, None, None, None]):
         due = scipy.signal.correlate(padded[o * groups // 20], kernel, "valid", "direct")
         np.testing.assert_array_equal(result[0, o], due[0])
+
+
+def _rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
+def test_bfloat16_rounds_the_factors_and_nothing_else(tmp_path, monkeypatch, cache_dir):
+    """A CPU without the instruction stays in float32."""
+    rounds = hardware.host_cpu_for(1, "bfloat16").isa.rounds
+    each, net = _rounded if rounds else lambda x: x, Net()
+    x, w, bias = net.random(2, 37, 70), net.weight(70, 50), net.random(50)
+    image, filters = net.random(1, 6, 9, 9), net.weight(32, 6, 2, 2)
+    x[1, 3, 0], x[1, 5, 69] = np.nan, np.inf
+    turned = net.Transpose(net.input(x.transpose(0, 2, 1).copy()), perm=[0, 2, 1])
+    outputs = [net.Add(net.MatMul(a, w), bias) for a in (net.input(x), turned)]
+    outputs.append(net.Conv(net.input(image), filters, pads=[1] * 4))
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(each(image), [(0, 0), (0, 0), (1, 1), (1, 1)]), (2, 2), (2, 3)
+    )
+    due = [each(x) @ each(w) + bias] * 2 + [np.einsum("ncyxij,ocij->noyx", windows, each(filters))]
+    monkeypatch.setattr(objects, "is_worth_two_tiers", lambda *_: True)
+    model = ts.compile(net.model(*outputs), precision="bfloat16")
+    for _ in range(3):  # unoptimised, and then optimised
+        assert_close(model(**net.feed), [y.astype(np.float32) for y in due])
+    model.save(path := tmp_path / "model.tvms")
+    assert_close(ts.load(path, precision=None)(**net.feed)[:1], [x @ w + bias])
+
+
+@pytest.mark.thorough
+def test_bfloat16_in_attention_and_an_inverted_residual_block():
+    for net, proto in (networks.mobilenetv2(128), networks.minilm(40)):
+        (result,), (due,) = (
+            ts.compile(proto, precision="bfloat16")(**net.feed),
+            reference(proto, net.feed),
+        )
+        assert np.abs(result - due).max() < 2**-5 * np.abs(due).max()

@@ -24,13 +24,13 @@ def rolled(cache_dir, monkeypatch):
     return counts
 
 
-def check_block(seed):
+def check_block(seed, is_symbolic=False):
     net = Net(seed)
     rng, wide = net.rng, int(net.rng.choice([10, 24, 70]))
     size, steps = rng.choice([2, 3, 3, 5], 2), rng.choice([1, 1, 2, 3], 2)
     window = {"strides": steps.tolist(), "pads": rng.integers(0, np.tile(size, 2)).tolist()}
     image = 7, *rng.integers(12, 40, 2).tolist()
-    x = net.input((2, *image), "x", ["n", *image])
+    x = net.input((2, *image), "x", ["n", 7, "h", "w"] if is_symbolic else ["n", *image])
     y = net.Relu(net.Conv(x, net.weight(wide, 7, *[seed % 2 * 2 + 1] * 2), net.random(wide)))
     if seed % 3:
         window["dilations"] = rng.integers(1, 3, 2).tolist()
@@ -40,8 +40,8 @@ def check_block(seed):
     y = net.Conv(net.Mul(y, net.Sigmoid(y)), net.weight(19, wide, 1, 1))
     proto = net.model(net.Conv(y, net.weight(3, 19, 1, 1)))
     model = ts.compile(proto, exact=True, threads=3)
-    for batch in (2, 1, 5):
-        feed = {"x": net.random(batch, *image)}
+    for batch, other in ((2, image), (1, (7, 11, 11)), (5, (7, 14, 53))):
+        feed = {"x": net.random(batch, *(other if is_symbolic else image))}
         assert_close(model(**feed), reference(proto, feed))
 
 
@@ -49,6 +49,13 @@ def check_block(seed):
 def test_random_blocks(seed, any_cpu, rolled):
     check_block(seed + any_cpu.isa.vector_bytes + any_cpu.l1_bytes % 7)
     assert rolled == [3]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_blocks_on_images_of_any_size(seed, rolled):
+    check_block(seed, is_symbolic=True)
+    # In these two nothing guards the last window, and it can't be shown to end within the line.
+    assert rolled[:1] == ([] if seed in (7, 11) else [3])
 
 
 def test_a_residual_block_with_a_nan_on_one_thread_and_many(cache_dir):

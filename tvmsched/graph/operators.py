@@ -68,7 +68,7 @@ class Value:
 
 
 class Kind(enum.Enum):
-    VIEW = "re-indexes one tensor: reshape, transpose, slice, broadcast; or widens float16"
+    VIEW = "re-indexes one tensor: reshape, transpose, slice, broadcast; or widens 16-bit floats"
     PATCHWORK = "only moves data, but from several places: pad, concatenate"
     MAP = "computes each element from a few others"
     REDUCTION = "pools or reduces"

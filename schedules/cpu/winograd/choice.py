@@ -100,7 +100,7 @@ def _cycles(conv: Convolution, cpu: Cpu) -> float:
     lanes, (*outer, channels) = cpu.lanes(4), conv.depth
     depth, vectors = volume(conv.depth), ceil_div(conv.nest.axes[-1].extent, lanes)
     tiles = sizes.example(volume(conv.grid()))
-    work = tiles * depth * vectors / 2
+    work = tiles * depth * vectors / cpu.multiplies
     if conv.windows:
         taken = volume(outer) * ceil_div(channels.extent, lanes)
         work += tiles * (taken * _INTO + vectors * _OUT_OF)
