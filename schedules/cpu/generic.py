@@ -78,6 +78,11 @@ def _phase(nest: Nest, cpu: Cpu, shortcut: tuple[Expr, Nest] | None = None) -> P
     tasks = volume((*outer, chunks))
     task = loops.variable("task", tasks)
     where = positions((*outer, chunks), task)
+    if not all(axis.is_fixed for axis in (*outer, chunks)[1:]):
+        # LLVM would leave a division in each branch that uses its result.
+        for axis in (*outer, chunks):
+            loops.emit(tirx.Bind(name := loops.variable("at", axis.extent), where[axis.var]))
+            where[axis.var] = name
     number = where.pop(chunks.var)
 
     def emit(whole: Nest) -> None:
