@@ -32,6 +32,9 @@ def _predictions(name: str, path: Path) -> None:
     (times,) = interleave([functools.partial(alone, **feed)], _ROUNDS)
     shares = " ".join(f"{each / statistics.median(times):9.2f}" for each in predicted)
     singles = [compile_(devices=[device]) for device in ts.devices()]
+    for single in singles[1:]:
+        seconds = single.time_evaluator(1, 5)(**feed).median
+        shares += f" {single.placement.seconds / seconds:9.2f}"
     best = min(singles, key=lambda model: model.time_evaluator(1, 3)(**feed).min)
     check(automatic(**feed)[0], best(**feed)[0])
     ratio = compared(functools.partial(automatic, **feed), functools.partial(best, **feed), _ROUNDS)
@@ -71,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     paths = chosen(parser, parser.parse_args())
-    print("Predicted over measured time: estimated, then with measure=True.")
+    print("Predicted over measured time: estimated, with measure=True, and on each other device.")
     print('Then devices="auto", the best single device, and their ratio.')
     for name, path in paths.items():
         _predictions(name, path)

@@ -21,7 +21,7 @@ import numpy as np
 
 import tvmsched as ts
 from benchmarks import peers
-from benchmarks.models import MODELS, Feed, add_arguments, chosen
+from benchmarks.models import MODELS, QUANTISED, Feed, add_arguments, chosen
 from tvmsched import cli
 from tvmsched.runtime.devices.cpu import UNOPTIMISED_RUNS
 from tvmsched.runtime.host import cpu
@@ -76,6 +76,22 @@ def compiler(path: Path, feed: Feed) -> Callable[..., ts.Model]:
     return functools.partial(ts.compile, path, shapes={name: x.shape for name, x in feed.items()})
 
 
+def _quantised_errors(model: ts.Model, path: Path, feed: Feed) -> tuple[float, float]:
+    """Return our error from the nearer of ONNX Runtime's two modes, and theirs from each other.
+
+    A quantised model magnifies each rounding, so these are root mean squares over several inputs.
+    """
+    rng, modes = np.random.default_rng(0), [peers.session_for(path, 1, x) for x in (True, False)]
+    feeds = [
+        {k: rng.standard_normal(x.shape, np.float32) for k, x in feed.items()} for _ in range(16)
+    ]
+    ours = np.array([model(**each)[0] for each in feeds])
+    first, second = (np.array([x.run(None, each)[0] for each in feeds]) for x in modes)
+    pairs = (ours, first), (ours, second), (first, second)
+    *errors, own = (float(np.linalg.norm(a - b) / np.linalg.norm(second)) for a, b in pairs)
+    return min(errors), own
+
+
 def _print_kernels(model: ts.Model, feed: Feed, peak: float) -> None:
     for step in model.profile(**feed):
         figures = f"{step.seconds * 1e3:8.3f} ms {step.gflops / peak:5.0%} of the peak"
@@ -89,6 +105,8 @@ def main() -> int:
     parser.add_argument("--threads", type=int, help="for all three; default: every usable core")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--avx2", action="store_true", help="hold tvmsched and OpenVINO to it")
+    parser.add_argument("--dynamic", action="store_true", help="leave our shapes symbolic")
+    parser.add_argument("--bfloat16", action="store_true", help="let us and OpenVINO round to it")
     parser.add_argument("--kernels", action="store_true", help="show each one's share of the peak")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
@@ -103,27 +121,35 @@ def main() -> int:
     print(*(f"{x} {importlib.metadata.version(x)}" for x in ("onnxruntime", "openvino")), sep=", ")
     print(f"The peak is {peak:.0f} GFLOP/s. The ratio is the faster peer's time over ours.\n")
     names = (f"{name:>11}" for name in ("tvmsched", "ORT", "OpenVINO"))
-    print(f"{'model':12}", *names, f"{'ratio':>6} {'quartiles':>10} {'error':>8}")
-    ratios, errors = [], []
+    print(f"{'model':16}", *names, f"{'ratio':>6} {'quartiles':>10} {'error':>8} {'allowed':>8}")
+    ratios, wrong = [], []
     for name, path in paths.items():
         feed = MODELS[name].feed(options.batch)
-        model = compiler(path, feed)(threads=threads)
-        others = [peer(path, feed, threads) for peer in (peers.onnx_runtime, peers.open_vino)]
-        errors.append(error_of(model(**feed), others[0]()))
+        compile_ = functools.partial(ts.compile, path) if options.dynamic else compiler(path, feed)
+        model = compile_(threads=threads, precision="bfloat16" if options.bfloat16 else None)
+        others = [
+            peers.onnx_runtime(path, feed, threads),
+            peers.open_vino(path, feed, threads, "bf16" if options.bfloat16 else "f32"),
+        ]
+        error, allowed = error_of(model(**feed), others[0]()), TOLERANCE
+        if options.bfloat16:
+            allowed = 2 * error_of(others[1](), others[0]())
+        elif name in QUANTISED:
+            error, allowed = _quantised_errors(model, path, feed)
+        wrong += [name] * (not error <= allowed)
         ours, *theirs = interleave([functools.partial(model, **feed), *others], options.rounds)
         faster = min(theirs, key=statistics.median)
         low, ratio, high = np.percentile(np.divide(faster, ours), (25, 50, 75))
         ratios.append(ratio)
         times = (f"{statistics.median(each) * 1e3:8.1f} ms" for each in (ours, *theirs))
-        figures = f"{ratio:6.2f}  {low:.2f}-{high:.2f} {errors[-1]:8.1e}"
-        print(f"{name:12}", *times, figures, flush=True)
+        figures = f"{ratio:6.2f}  {low:.2f}-{high:.2f} {error:8.1e} {allowed:8.1e}"
+        print(f"{name:16}", *times, figures, flush=True)
         if options.kernels:
             _print_kernels(model, feed, peak)
-    print(f"{'geometric mean':48} {statistics.geometric_mean(ratios):6.2f}")
-    if not all(error <= TOLERANCE for error in errors):
-        print(f"an error is over {TOLERANCE} of the largest output", file=sys.stderr)
-        return 1
-    return 0
+    print(f"{'geometric mean':52} {statistics.geometric_mean(ratios):6.2f}")
+    if wrong:
+        print(f"too far from ONNX Runtime: {', '.join(wrong)}", file=sys.stderr)
+    return int(bool(wrong))
 
 
 if __name__ == "__main__":

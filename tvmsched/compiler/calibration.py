@@ -26,9 +26,15 @@ from tvmsched.runtime.plan import HOST, Fault, FaultError, Plan, Shape, is_cpu, 
 from tvmsched.runtime.plan.signature import CallSignature
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 40
+# Whatever else the machine does only ever adds time.
+_QUANTILE = 0.25
 _LINKS = 32
 # The probe's kernels are too small to be shared between threads, which takes about this long.
 _LEAST_LAUNCH = 1e-6
+# These are speeds against a product in float32: of depthwise convolutions, of products in bfloat16,
+# and of those of bytes, by the products that one instruction adds into a lane.
+_WINDOWS, _WINDOWS_ON_POCL, _ROUNDED, _SPARED = 0.35, 0.1, 1.7, 100
+_BYTES = {0: 0.5, 2: 1.5, 4: 3.8, 8: 6}
 
 
 class Calibrator:
@@ -42,10 +48,14 @@ class Calibrator:
         return replace(self._figures(device, shapes), gains=self._gains(device))
 
     def _gains(self, device: str) -> list[float]:
-        if not isinstance(gpu := self._machine.targets.get(device), hardware.Gpu):
-            return [1, 1, 1]
-        cores = map(gpu.tensor_core, (self._source.request.precision, "float16", "int8"))
-        return [core.speed if core else 1 for core in cores]
+        request, target = self._source.request, self._machine.targets.get(device)
+        if isinstance(target, hardware.Gpu):
+            cores = map(target.tensor_core, (request.precision, "float16", "int8"))
+            plain, half, integer = (core.speed if core else 1 for core in cores)
+            return [plain, half, integer, _WINDOWS_ON_POCL if target.is_cpu else _WINDOWS, plain]
+        isa = (target or self._machine.host(request.precision)).isa
+        plain = _ROUNDED if isa.rounds else 1
+        return [plain, plain, _BYTES[isa.dot], _WINDOWS, plain if request.exact else _SPARED]
 
     def _figures(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         request = self._source.request
@@ -126,9 +136,9 @@ class Calibrator:
         plan, seconds, _ = runner.timed(
             lambda spans: runner.run(call, arrays, spans=spans)[1],
             max(len(calls) // 2, _FEWEST_RUNS),
+            _QUANTILE,
         )
-        # Whatever else the machine does only ever adds time.
-        return plan, seconds, float(np.quantile(calls, 0.25))
+        return plan, seconds, float(np.quantile(calls, _QUANTILE))
 
     def _probe(self, device: str) -> Speed:
         from tvmsched.frontends.relay import expr

@@ -30,6 +30,7 @@ from tvmsched.runtime.plan.dtypes import carrier
 
 # As operations on vectors: a function such as exp, and a step of a serial loop.
 _FUNCTION, _SERIAL = 10, 32
+_CALLS = {"tirx.fma": 1, "tirx.reinterpret": 0}
 # Computing constants may take this many steps, and more for each byte of the weights.
 _MOST_CONSTANT_STEPS, _STEPS_FOR_EACH_BYTE = 1 << 33, 256
 # A contraction's steps are about this many times faster than others.
@@ -327,7 +328,8 @@ def _operations(output: te.Tensor) -> sizes.Extent:
         if tensors.is_read(node):
             return 0
         is_function = type(node) is ir.Call and not expr.branches(node)
-        own = _FUNCTION if is_function else isinstance(node, (*expr.ARITHMETIC, tirx.Reduce))
+        own = int(isinstance(node, (*expr.ARITHMETIC, tirx.Reduce)))
+        own = _CALLS.get(node.op.name, _FUNCTION) if is_function else own
         return own + sum(map(count, expr.children(node)))
 
     total = 0

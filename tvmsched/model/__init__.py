@@ -142,7 +142,7 @@ class Model:
         }
         table = Costs({name: asdict(speed) for name, speed in speeds.items()})
         for figures in table.values():
-            del figures["gains"]  # they follow from the card and `precision`
+            del figures["gains"]  # they follow from the hardware, `precision` and `exact`
             if not figures["kernels"]:
                 del figures["kernels"], figures["correction"], figures["shapes"]
         return table

@@ -211,9 +211,12 @@ class Specialiser:
         return joined(plans, self._source.outputs)
 
     def timed(
-        self, run: Callable[[dict[CallSignature, list[Span]]], Path], count: int
+        self,
+        run: Callable[[dict[CallSignature, list[Span]]], Path],
+        count: int,
+        quantile: float = 0.5,
     ) -> tuple[Plan, list[float], list[Span]]:
-        """Return the plan of some runs, each step's median time, and the middling run's spans."""
+        """Return the plan of some runs, a quantile of each step's times, and one run's spans."""
         runs: list[list[Span]] = []
         timed, optimisers = None, self._optimisers()
         while len(runs) < count:
@@ -240,7 +243,8 @@ class Specialiser:
         for row, spans in zip(seconds, runs, strict=True):
             for step, _, began, ended in spans:
                 row[step] += ended - began
-        return plan, np.median(seconds, 0).tolist(), runs[seconds.sum(1).argsort()[count // 2]]
+        middling = runs[seconds.sum(1).argsort()[count // 2]]
+        return plan, np.quantile(seconds, quantile, axis=0).tolist(), middling
 
     def specialise(self, call: CallSignature) -> Specialisation:
         with self.lock.held():

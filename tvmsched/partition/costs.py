@@ -36,12 +36,13 @@ class Speed:
     """This is the ratio of those to their estimates, for kernels that are fused differently."""
     shapes: Sequence[Sequence[int]] = ()
     """The kernels were measured on inputs of these shapes."""
-    gains: Sequence[float] = (1, 1, 1)
-    """Tensor cores make contractions of float32, float16 and int8 this many times faster."""
+    gains: Sequence[float] = (1, 1, 1, 1, 1)
+    """These multiply `gflops`: for plain contractions, and then for each part that `Work` has."""
 
     def estimate(self, work: Work) -> float:
-        parts = work.contractions - work.in_float16 - work.in_int8, work.in_float16, work.in_int8
-        contractions = sum(x / gain for x, gain in zip(parts, self.gains, strict=True))
+        parts = work.in_float16, work.in_int8, work.in_windows, work.spared
+        pairs = zip((work.contractions - sum(parts), *parts), self.gains, strict=True)
+        contractions = sum(x / gain for x, gain in pairs)
         arithmetic = (contractions + _CONTRACTION_ADVANTAGE * work.others) / self.gflops
         return self.launch_us / 1e6 + (arithmetic + work.moved / self.memory_gbps) / 1e9
 

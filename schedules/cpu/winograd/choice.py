@@ -22,6 +22,8 @@ _INTO, _OUT_OF = 3.5, 3.0
 _BANDWIDTH = 4.0
 # It rounds more and takes more memory, so it must be clearly faster.
 _MARGIN = 0.85
+# About this much of the estimated gain is measured.
+_REALISED = 0.95
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +99,30 @@ def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | Non
 
 def _cycles(conv: Convolution, cpu: Cpu) -> float:
     """Estimate the cycles for the call at hand, since batches of 1 and of 100 are far apart."""
-    lanes, (*outer, channels) = cpu.lanes(4), conv.depth
-    depth, vectors = volume(conv.depth), ceil_div(conv.nest.axes[-1].extent, lanes)
-    tiles = sizes.example(volume(conv.grid()))
-    work = tiles * depth * vectors / cpu.multiplies
-    if conv.windows:
-        taken = volume(outer) * ceil_div(channels.extent, lanes)
-        work += tiles * (taken * _INTO + vectors * _OUT_OF)
-    fetch = depth * vectors * lanes * 4 / _BANDWIDTH
-    speed = 2 if cpu.isa.rounds and not conv.windows else 1
-    return conv.points * (max(work, fetch) + 0.3 * min(work, fetch)) / speed
+    (*outer, channels), tiles = conv.depth, sizes.example(volume(conv.grid()))
+    depth = volume(outer), channels.extent
+    return _cycles_of(conv.points, tiles, depth, conv.nest.axes[-1].extent, cpu)
+
+
+def _cycles_of(points: int, tiles: int, depth: tuple[int, int], outputs: int, cpu: Cpu) -> float:
+    """A direct convolution has one point. `depth` is the other summed steps, and the channels."""
+    lanes, (outer, channels) = cpu.lanes(4), depth
+    vectors = ceil_div(outputs, lanes)
+    work = tiles * outer * channels * vectors / cpu.multiplies
+    if points > 1:
+        work += tiles * (outer * ceil_div(channels, lanes) * _INTO + vectors * _OUT_OF)
+    fetch = outer * channels * vectors * lanes * 4 / _BANDWIDTH
+    speed = 2 if cpu.isa.rounds and points == 1 else 1
+    return points * (max(work, fetch) + 0.3 * min(work, fetch)) / speed
+
+
+def spared(result: Sequence[int], weights: Sequence[int], cpu: Cpu) -> float:
+    """Estimate the share of a convolution's time that the method spares, from its shapes alone."""
+    (batch, outputs, *space), (_, channels, *taps) = result, weights
+    cycles = []
+    for spans in itertools.product(*([1, *(x for x in SPANS if x > n > 2)] for n in taps)):
+        steps = (max(span - n + 1, 1) for span, n in zip(spans, taps, strict=True))
+        tiles = batch * math.prod(map(ceil_div, space, steps))
+        outer = math.prod(n for span, n in zip(spans, taps, strict=True) if span == 1)
+        cycles.append(_cycles_of(math.prod(spans), tiles, (outer, channels), outputs, cpu))
+    return _REALISED * (1 - min(cycles) / cycles[0]) if min(cycles) < _MARGIN * cycles[0] else 0

@@ -18,6 +18,7 @@ from tvm import te
 from topi_ext import sizes, tensors, transform
 from tvmsched.graph.operators import CONTRACTING, Dataflow, Kind, Operator, Value
 from tvmsched.graph.passes import chains
+from tvmsched.graph.work import work_of
 from tvmsched.runtime.plan import Origin, Work
 
 # Bounds the depth of a kernel's expression.
@@ -52,30 +53,10 @@ class Kernel:
 
     @property
     def work(self) -> Work:
-        contractions = sum(x.operations for x in self.operators if x.kind in CONTRACTING)
-        others = sum(x.operations for x in self.operators) - contractions
         kept = self.anchor.extends.nbytes if self.anchor.extends else 0
         written = sum(value.nbytes for value in self.results) - kept
         written = self.anchor.operands[0].nbytes if self.anchor.start else written
-        most = max(written, 4 * (contractions + others), key=sizes.example)
-        # A gather reads little of its table.
-        read = sum(min(x.nbytes, most, key=sizes.example) for x in self.operands)
-        narrow = (self._contractions_of(x) for x in ({"float16"}, {"int8", "uint8"}))
-        return Work(contractions, others, written + read, *narrow)
-
-    def _contractions_of(self, dtypes: set[str]) -> sizes.Extent:
-        """Return the arithmetic of the contractions whose factors are stored in these types."""
-        views = {x.results[0]: x for x in self.operators if x.kind in (Kind.VIEW, Kind.PATCHWORK)}
-
-        def stored(value: Value) -> str:
-            return (
-                stored(views[value].operands[0])
-                if value in views and views[value].operands
-                else value.dtype
-            )
-
-        found = (x for x in self.operators if x.kind is Kind.CONTRACTION)
-        return sum(x.operations for x in found if dtypes.issuperset(map(stored, x.operands[:2])))
+        return work_of(self.operators, self.operands, written)
 
     def define(self) -> tuple[dict[Value, te.Tensor], list[te.Tensor]]:
         """Return the inputs and the outputs of the kernel as one tensor expression."""

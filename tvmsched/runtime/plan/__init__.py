@@ -118,6 +118,10 @@ class Work(NamedTuple):
     in_float16: Size = 0
     in_int8: Size = 0
     """These parts of `contractions` have narrow factors, which tensor cores take as they are."""
+    in_windows: Size = 0
+    """This part is depthwise, so that it uses what it loads only once or twice."""
+    spared: Size = 0
+    """Winograd's method does without this part."""
 
 
 @dataclass(frozen=True)
