@@ -27,6 +27,9 @@ from tvmsched.runtime.devices.cpu import UNOPTIMISED_RUNS
 from tvmsched.runtime.host import cpu
 
 TOLERANCE = 1e-4
+# Once one rounding differs, any two runs of a quantised model end about as far apart. So our error
+# is held to this much of that between ONNX Runtime's optimised and plain modes.
+_AS_CLOSE = 1.2
 _TURN_SECONDS = 0.25
 # The runtimes keep threads spinning after a call, which would slow the next one's turn.
 _SETTLE_SECONDS = 0.15
@@ -77,7 +80,7 @@ def compiler(path: Path, feed: Feed) -> Callable[..., ts.Model]:
 
 
 def _quantised_errors(model: ts.Model, path: Path, feed: Feed) -> tuple[float, float]:
-    """Return our error from the nearer of ONNX Runtime's two modes, and theirs from each other.
+    """Return our error from the nearer of ONNX Runtime's two modes, and how much is allowed.
 
     A quantised model magnifies each rounding, so these are root mean squares over several inputs.
     """
@@ -89,7 +92,7 @@ def _quantised_errors(model: ts.Model, path: Path, feed: Feed) -> tuple[float, f
     first, second = (np.array([x.run(None, each)[0] for each in feeds]) for x in modes)
     pairs = (ours, first), (ours, second), (first, second)
     *errors, own = (float(np.linalg.norm(a - b) / np.linalg.norm(second)) for a, b in pairs)
-    return min(errors), own
+    return min(errors), _AS_CLOSE * own
 
 
 def _print_kernels(model: ts.Model, feed: Feed, peak: float) -> None:

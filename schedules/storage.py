@@ -186,6 +186,8 @@ def _pass_on(tensor: te.Tensor, demands: dict[Key, _Demand], storage: Storage) -
         stepping = {var for each in indices for var in expr.linear(each).strides}
         is_reread = is_reduction(tensor) and not stepping.issuperset(axes)
         demand.reread |= own.reread or is_reread
+        if in_step and key(tensor) in storage.summed_axis and source.ndim == tensor.ndim:
+            storage.summed_axis.setdefault(key(source), storage.summed_axis[key(tensor)])
         for axis, position in enumerate(read.args[1:]) if is_reread else ():
             if (steps_by := expr.linear(position).strides.keys()) and steps_by <= summed:
                 storage.summed_axis.setdefault(key(source), axis)

@@ -89,7 +89,7 @@ class _Chooser:
             match(x, program.constants, pack_rows=True) if packs else None for x in self._merged
         ]
         self._constants = program.unchanging()
-        self._winograd = [None if exact else winograd.match(x, self._constants, cpu) for x in nests]
+        self._winograd = [winograd.match(x, self._constants, cpu, exact=exact) for x in nests]
 
     def _needed_from(self, position: int) -> set[Var]:
         later = (root for nest in self._nests[position:] for root in nest.expressions)

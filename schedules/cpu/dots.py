@@ -84,16 +84,16 @@ class Dot:
     def add(self, sums: Sums, a: list[Expr], b: Expr) -> None:
         """Add one word's products to the sums.
 
-        `a` loads the start of each row's word, and `b` the first of a row of words.
+        `a` loads the start of each row's word, and `b` the start of a row of words.
         """
-        lanes = sums.lanes
+        lanes, span = sums.lanes, 4 * sums.lanes // expr.element_bytes(expr.dtype_of(b))
         if self.a_type == _ROUNDED:
             sums.loops.define_in_llvm(_DOT_BFLOAT16)
         for i, start in enumerate(a):
             word = spread(self._word(start), lanes)
             with sums.loops.unrolled("vector", sums.width // lanes) as j:
                 total = vector(sums.buffer, i * sums.width + j * lanes, lanes)
-                right = vector(b.source, b.indices[0] + j * lanes, lanes)
+                right = vector(b.source, b.indices[0] + j * span, span)
                 put(sums.loops, total, self.instruction(total, word, right, lanes))
 
     def finish(self, sums: Sums, rows: int) -> None:
@@ -142,10 +142,13 @@ class _Matrices(Dot):
             put(loops, vector(sums.buffer, i * width + 4 * j, 4), row)
 
 
+PAIRS = Dot("int16", "int16", 2)
+
+
 def for_bytes(isa: InstructionSet, a_type: str, b_type: str) -> Dot:
     """Return the instruction for unsigned by signed bytes, or signed by unsigned ones."""
     if isa.dot == 2:
-        return Dot("int16", "int16", 2)
+        return PAIRS
     if isa.machine == "x86_64":
         return Dot(a_type, b_type, 4)
     is_usual = isa.dot == 8 and a_type == "uint8"

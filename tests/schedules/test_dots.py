@@ -8,7 +8,7 @@ from tvm import tirx
 
 import tvmsched as ts
 from schedules import hardware
-from schedules.cpu import dots
+from schedules.cpu import dots, winograd
 from tests import networks
 from tests.nets import Net, assert_close, reference
 from tvmsched.compiler import objects
@@ -106,3 +106,20 @@ def test_bfloat16_in_attention_and_an_inverted_residual_block():
             reference(proto, net.feed),
         )
         assert np.abs(result - due).max() < 2**-5 * np.abs(due).max()
+
+
+@pytest.mark.parametrize(("left", "right"), TYPES)
+@pytest.mark.parametrize(("threads", "window"), [(1, (3, 3)), (24, (3, 3)), (1, (1, 3))])
+@pytest.mark.parametrize("each_dot", ["avx2"], indirect=True)
+def test_winograds_method_on_bytes_is_exact(left, right, threads, window, each_dot, monkeypatch):
+    used, schedule = [], winograd.schedule
+    monkeypatch.setattr(winograd, "schedule", lambda *x: used.append(x) or schedule(*x))
+    net, pads = Net(), [n // 2 for n in window]
+    x, w = _bytes(net, left, 1, 134, 13, 22), _bytes(net, right, 75, 134, *window)
+    x[..., :6], w[:9] = np.iinfo(left).max, np.iinfo(right).min
+    y = net.ConvInteger(net.input(x), w, left(9), pads=pads * 2)
+    padded = np.pad(x[0].astype(int) - 9, [(0, 0), *((n, n) for n in pads)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, window, (1, 2))
+    due = np.tensordot(w.astype(int), windows, ([1, 2, 3], [0, 3, 4]))
+    np.testing.assert_array_equal(net.run(y, threads=threads, exact=True)[0][0], due)
+    assert used

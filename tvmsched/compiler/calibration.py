@@ -34,7 +34,7 @@ _LEAST_LAUNCH = 1e-6
 # These are speeds against a product in float32: of depthwise convolutions, of products in bfloat16,
 # and of those of bytes, by the products that one instruction adds into a lane.
 _WINDOWS, _WINDOWS_ON_POCL, _ROUNDED, _SPARED = 0.35, 0.1, 1.7, 100
-_BYTES = {0: 0.5, 2: 1.5, 4: 3.8, 8: 6}
+_BYTES = {0: 0.5, 2: 1.7, 4: 3.8, 8: 6}
 
 
 class Calibrator:

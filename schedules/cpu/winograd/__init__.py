@@ -2,19 +2,21 @@
 
 Each tile of the input is transformed to a few points. At each point there is a matmul with
 transformed weights, and the sums are transformed back to a tile of the output.
+
+For bytes the tiles are the smallest, whose transforms only add, subtract and halve. With the
+weights doubled for each axis, all the factors are integers of 16 bits, and the result is exact.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 
 from tvm import tirx
 from tvm.tirx import Expr, Var
 
-from schedules.cpu import registers, tiling
+from schedules.cpu import dots, registers, tiling
 from schedules.cpu.winograd import transforms
 from schedules.cpu.winograd.choice import Convolution, match
 from schedules.hardware import Cpu
@@ -25,7 +27,6 @@ from topi_ext.expr import Index, ceil_div
 
 __all__ = ["Convolution", "match", "schedule", "takes_in"]
 
-_FLOAT = "float32"
 # Channels that go through the input's transform together.
 _CHANNELS = 64
 # Tiles that share a pass over the weights: enough to hide the wait for L3, and for memory.
@@ -74,6 +75,9 @@ class _Writer:
 
     def __init__(self, conv: Convolution, cpu: Cpu, image: _Image) -> None:
         self.conv, self.image, self.lanes = conv, image, cpu.lanes(4)
+        self.factor, self.total = ("int16", "int32") if conv.is_integer else ("float32",) * 2
+        self.pair = 2 if conv.is_integer else 1
+        """This many neighbouring channels lie side by side in the weights, for one instruction."""
         self.grid, self.output = conv.grid(), conv.nest.axes[-1]
         self.tiles, self.depth = volume(self.grid), volume(conv.depth)
         self.spans = [window.span for window in conv.windows]
@@ -81,7 +85,7 @@ class _Writer:
         self.into, self.of_weights, self.out_of = zip(*each, strict=True)
 
         count, is_symbolic = sizes.example(self.tiles), not sizes.is_fixed(self.tiles)
-        shape = tiling.Sizes(1, count, self.output.extent, self.depth, 4, count, 0, 1)
+        shape = tiling.Sizes(1, count, self.output.extent, self.depth // self.pair, 4, count, 0, 1)
         shape = replace(shape, symbolic_m=is_symbolic, symbolic_run=is_symbolic)
         self.rows, vectors, _ = tiling.register_tile(shape, cpu, self.lanes)
         self.width = vectors * self.lanes
@@ -90,7 +94,7 @@ class _Writer:
         self.is_uniform = is_symbolic or -count % self.rows * 64 <= count
 
         # If there are enough blocks, each task keeps its transformed input to itself.
-        weights = conv.points * self.depth * self.output.extent * 4
+        weights = conv.points * self.depth * self.output.extent * 4 // self.pair
         wanted = _TILES_FOR_L3 if weights <= 8 * cpu.l2_bytes else _TILES_FOR_MEMORY
         self.is_fused = count >= wanted * _FEWEST_TASKS or self.panels == 1
         if not self.is_fused:
@@ -112,7 +116,7 @@ class _Writer:
             self.blocks = next((n for n in counts if cpu.shares_out(products * n)), counts[-1])
             self.most = ceil_div(sizes.example(self.strips), self.blocks)
         size = self.panels * conv.points * self.depth * self.width
-        self.packed = expr.buffer("packed", size, _FLOAT)
+        self.packed = expr.buffer("packed", size, self.factor)
 
     @property
     def _tasks(self) -> sizes.Extent:
@@ -141,8 +145,9 @@ class _Writer:
             return tirx.Select(column <= last, value, tirx.const(0, "float64"))
 
         def write(point: Sequence[Index], j: Expr, value: Expr) -> None:
-            at = self._weights_at(panel, expr.ravel(point, self.spans), k)
-            loops.store(self.packed, at + j, value.astype(_FLOAT))
+            at = self._weights_at(panel, expr.ravel(point, self.spans), k - k % self.pair)
+            value *= self.pair ** len(self.spans)
+            loops.store(self.packed, at + j * self.pair + k % self.pair, value.astype(self.factor))
 
         with loops.loop("k", self.depth) as k:
             transforms.apply(
@@ -154,9 +159,9 @@ class _Writer:
         loops, points = Loops(), self.conv.points
         plane = _apart((self.most if self.is_fused else self.strips) * self.rows * self.depth)
         if self.is_fused:
-            data = loops.scratch("data", points * plane, _FLOAT)
+            data = loops.scratch("data", points * plane, self.factor)
         else:
-            data = expr.buffer("data", points * plane, _FLOAT)
+            data = expr.buffer("data", points * plane, self.factor)
             yield self._taking(data, plane)
         if self.is_spread:
             yield from self._spread(data, plane)
@@ -169,7 +174,7 @@ class _Writer:
                 self._take(loops, first * self.rows + slot, data, slot * self.depth, plane)
         start = 0 if self.is_fused else first * self.rows * self.depth
         pitch = _apart(self.most * self.rows * self.width)
-        sums = loops.scratch("sums", points * pitch, _FLOAT)
+        sums = loops.scratch("sums", points * pitch, self.total)
         with loops.loop("panel", self.panels if self.is_fused else 1) as step:
             panel = step if self.is_fused else panel
             for columns in self._columns(loops, panel):
@@ -198,7 +203,7 @@ class _Writer:
         """Yield a phase for the products, and one that transforms their sums back."""
         loops, points, slots = Loops(), self.conv.points, self.strips * self.rows
         pitch = _apart(self.panels * slots * self.width)
-        sums = expr.buffer("sums", points * pitch, _FLOAT)
+        sums = expr.buffer("sums", points * pitch, self.total)
         task = loops.variable("task", tasks := points * self.panels * self.blocks)
         point, panel, block = expr.unravel(task, (0, self.panels, self.blocks))
         first, count = self._strips(loops, block)
@@ -269,7 +274,8 @@ class _Writer:
             where, tests = self._within(corner, at, self.image.ends)
             where |= positions(outer, k) | {channels.var: block * _CHANNELS + j}
             value = expr.substitute(self.image.value, where)
-            return tirx.if_then_else(expr.conjunction(tests), value, tirx.const(0, _FLOAT))
+            zero = tirx.const(0, expr.dtype_of(value))
+            return tirx.if_then_else(expr.conjunction(tests), value, zero).astype(self.factor)
 
         def write(point: Sequence[Index], j: Expr, value: Expr) -> None:
             place = start + k * channels.extent + block * _CHANNELS + j
@@ -280,7 +286,9 @@ class _Writer:
             with loops.loop("k", volume(outer)) as k, loops.loop("c", parts) as step:
                 block = step if part is None else part
                 for count in loops.cases(block, [(whole, _CHANNELS), (1, rest)]):
-                    transforms.apply(loops, self.into, count, self.lanes, read, write)
+                    transforms.apply(
+                        loops, self.into, count, self.lanes * self.pair, read, write, self.factor
+                    )
 
     def _multiply(
         self,
@@ -291,21 +299,28 @@ class _Writer:
         rows: int,
         columns: int,
     ) -> None:
-        sums = registers.Sums(loops, rows, columns, self.lanes, _FLOAT)
-        (panel, point, strip), unroll = which, math.gcd(self.depth, registers.unrolling(sums, 4))
-        with ExitStack() as stack:
-            step = stack.enter_context(loops.loop("k", self.depth // unroll))
+        sums, depth = registers.Sums(loops, rows, columns, self.lanes, self.total), self.depth
+        # LLVM would regroup a longer sum of integers, and run out of registers.
+        unroll = 2 if self.conv.is_integer else math.gcd(depth, registers.unrolling(sums, 4))
+        panel, point, strip = which
+
+        def left(i: Index) -> Expr:
+            return expr.load(a[0], a[1] + i * depth + k)
+
+        def right(j: Index) -> Expr:
+            return expr.load(self.packed, self._weights_at(panel, point, k) + j)
+
+        with loops.loop("k", depth // unroll) as step:
             advance = ceil_div(unroll * self.width, max(self.most - 1, 1))
-            ahead = (strip * (self.depth // unroll) + step) * advance
+            ahead = (strip * (depth // unroll) + step) * advance
             following = self._weights_at(panel, point + 1, 0)
             registers.prefetch(loops, self.packed, following + ahead, advance)
-            k = step * unroll + stack.enter_context(loops.unrolled("k", unroll))
-            sums.add(
-                lambda i, j: tirx.Mul(
-                    expr.load(a[0], a[1] + i * self.depth + k),
-                    expr.load(self.packed, self._weights_at(panel, point, k) + j),
-                )
-            )
+            with loops.unrolled("k", unroll // self.pair) as within:
+                k = step * unroll + within
+                if self.conv.is_integer:
+                    dots.PAIRS.add(sums, list(map(left, range(rows))), right(0))
+                else:
+                    sums.add(lambda i, j: tirx.Mul(left(i), right(j)))
         for i, j, total in sums.cells():
             loops.store(out[0], out[1] + i * self.width + j, total)
 
@@ -323,12 +338,13 @@ class _Writer:
         def write(at: Sequence[Index], j: Expr, value: Expr) -> None:
             where, tests = self._within(corner, at, ends)
             where[self.output.var] = panel * self.width + j
+            value = value >> len(self.spans) if self.conv.is_integer else value
             result = expr.substitute(nest.value, where | {total: loops.keep(value)})
             with loops.only_if(tests):
                 loops.store(nest.buffer, expr.substitute(nest.offset, where), result)
 
         for corner in self._tile(loops, slot, repeats=False):  # noqa: B007  (`write` uses it)
-            transforms.apply(loops, self.out_of, columns, self.lanes, read, write)
+            transforms.apply(loops, self.out_of, columns, self.lanes, read, write, self.total)
 
 
 def _apart(size: sizes.Extent) -> sizes.Extent:

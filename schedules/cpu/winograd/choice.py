@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.tirx import Expr, Var
 
 from schedules.cpu.winograd.transforms import SPANS
@@ -22,6 +22,8 @@ _INTO, _OUT_OF = 3.5, 3.0
 _BANDWIDTH = 4.0
 # It rounds more and takes more memory, so it must be clearly faster.
 _MARGIN = 0.85
+# Four times a sum of so many products of bytes fits in 32 bits.
+_LONGEST_INTEGER_SUM = 8192
 # About this much of the estimated gain is measured.
 _REALISED = 0.95
 
@@ -51,6 +53,10 @@ class Convolution:
     """These are the sum's axes that are not taps. The last is the input's channels."""
 
     @property
+    def is_integer(self) -> bool:
+        return not expr.is_float(self.data)
+
+    @property
     def points(self) -> int:
         return math.prod(window.span for window in self.windows)
 
@@ -60,9 +66,22 @@ class Convolution:
         return [Axis(x.var, ceil_div(x.extent, steps.get(x, 1))) for x in self.nest.axes[:-1]]
 
 
-def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | None:
+def _is_byte(factor: Expr) -> bool:
+    is_widened = type(factor) is tirx.Cast and expr.dtype_of(factor) == "int32"
+    return is_widened and expr.dtype_of(factor.value) in ("int8", "uint8")
+
+
+def match(nest: Nest, constants: Collection[Var], cpu: Cpu, *, exact: bool) -> Convolution | None:
+    """Return the best way to apply the method, or None. It rounds floats, so not if `exact`.
+
+    On bytes it is exact, and pays on a CPU that multiplies them in 16 bits anyway.
+    """
     factors = nest.reduction.factors if nest.reduction else None
-    if not factors or len(nest.axes) < 2 or expr.dtype_of(factors[0]) != "float32":
+    if not factors or len(nest.axes) < 2:
+        return None
+    if is_integer := cpu.isa.dot == 2 and all(map(_is_byte, factors)):
+        factors = factors[0].value, factors[1].value
+    elif exact or expr.dtype_of(factors[0]) != "float32":
         return None
     data, weights = sorted(factors, key=lambda x: all(y.source in constants for y in expr.loads(x)))
     if type(data) is not ir.TensorLoad or any(
@@ -79,12 +98,14 @@ def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | Non
     is_plain &= all(axis.is_fixed for axis in (channels, *summed))
     if not (is_plain and summed and expr.stride(data, summed[-1].var) == 1):
         return None
+    if is_integer and (summed[-1].extent % 2 or volume(summed) > _LONGEST_INTEGER_SUM):
+        return None
 
     options: dict[Axis, list[Window]] = {}
     for tap, axis in itertools.product(summed[:-1], space):
         step = offset.strides.get(tap.var, 0)
         if not sizes.same(step, 0) and sizes.same(step, offset.strides.get(axis.var, 0)):
-            spans = [span for span in SPANS if span > tap.extent > 2]
+            spans = [x for x in SPANS[: 1 if is_integer else None] if x > tap.extent > 2]
             is_taken = any(x[0].tap is tap for x in options.values())
             if spans and not is_taken:
                 options[axis] = [Window(axis, tap, span - tap.extent + 1) for span in spans]
@@ -100,7 +121,8 @@ def match(nest: Nest, constants: Collection[Var], cpu: Cpu) -> Convolution | Non
 def _cycles(conv: Convolution, cpu: Cpu) -> float:
     """Estimate the cycles for the call at hand, since batches of 1 and of 100 are far apart."""
     (*outer, channels), tiles = conv.depth, sizes.example(volume(conv.grid()))
-    depth = volume(outer), channels.extent
+    # Two integers of 16 bits take the room and the time of one float.
+    depth = volume(outer), channels.extent // (2 if conv.is_integer else 1)
     return _cycles_of(conv.points, tiles, depth, conv.nest.axes[-1].extent, cpu)
 
 

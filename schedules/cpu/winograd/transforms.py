@@ -39,7 +39,8 @@ class Matrix:
 
 def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
     def scaled(factor: float, x: Expr) -> Expr:
-        return x if factor == 1 else tirx.Mul(x, tirx.const(float(factor), expr.dtype_of(x)))
+        number = float(factor) if expr.is_float(x) else int(factor)
+        return x if factor == 1 else tirx.Mul(x, tirx.const(number, expr.dtype_of(x)))
 
     first, *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = scaled(*first)
