@@ -49,10 +49,10 @@ def compile(
     are estimated, timed if `measure`, or given in `costs`. What a device can't do goes to
     `fallback` with a warning, or with None raises DeviceError. `exact` turns off Winograd's
     convolutions, which round more and may spread a NaN. `tuning` is a tuner's log or result.
-    `threads` defaults to every usable core, and may be given for each CPU device. `state` maps
-    inputs to the outputs that replace them in a session, and may have `*` in both. With a
+    `threads` defaults to the usable physical cores, and may be given for each CPU device. `state`
+    maps inputs to the outputs that replace them in a session, and may have `*` in both. With a
     `precision` of "float16", "bfloat16" or "tf32", float32 matmuls and convolutions may round
-    their factors to that type, to use a GPU's tensor cores.
+    their factors to that type, to use a GPU's tensor cores or a CPU's bfloat16 instructions.
     """
     source = driver.read(model)
     own = source.request.pins  # a function's annotations, which `pin` may overrule

@@ -181,14 +181,12 @@ class _Multiply:
         # Sums wait in scratch between blocks of k, for an epilogue that would spill them, and
         # where a symbolic size says how many columns are real or which rows are yet to be stored.
         self.skips = contraction.nest.is_in_place and not is_fixed(self.run)
+        # Sums of bytes are so quick that it pays to overlap even a residual's requantisation.
+        is_quick = self.dtype == "int32" and isa.registers > 16
+        self.is_long = vector.is_long(contraction.nest.value, 3 if is_quick else 1)
         self.pitch = tiles.block_panels * tiles.width
         self.staging: Var | None = None
-        if (
-            self.k_blocks > 1
-            or vector.is_long(contraction.nest.value)
-            or not is_fixed(self.n)
-            or self.skips
-        ):
+        if self.k_blocks > 1 or self.is_long or not is_fixed(self.n) or self.skips:
             size = tiles.block_tiles * tiles.rows * self.pitch
             self.staging = self.loops.scratch("sums", size, self.dtype)
         # A B of 16-bit floats is widened as it is used, or once for a block of several tiles.
@@ -211,7 +209,7 @@ class _Multiply:
                     n = self.n if is_fixed(self.n) else tiles.width
                     for columns in _panels(loops, self.first_panel + panel, n, tiles.width):
                         self._tile(k_block, tile, panel, rows, columns)
-        if vector.is_long(self.contraction.nest.value):
+        if self.is_long:
             registers.clobber(loops, self.isa)
         if self.staging is not None:
             self._finish_block()

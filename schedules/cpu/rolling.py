@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import ir, tirx
 from tvm.tirx import Expr, Var
@@ -18,7 +19,7 @@ from schedules.cpu import contraction, generic, tiling, vector
 from schedules.hardware import FEWEST_CORES, Cpu
 from schedules.loops import Loops, Phase
 from schedules.members import align
-from schedules.nest import Nest, flat_index, merge_contiguous, positions, volume
+from schedules.nest import Axis, Nest, flat_index, merge_contiguous, positions, volume
 from schedules.packing import repack
 from topi_ext import expr, sizes
 
@@ -136,7 +137,7 @@ def _window(first: Nest, middle: Nest) -> _Window | None:
     if not all(sizes.same(offset.strides.pop(var, 0), step) for var, step in start.items()):
         return None
     y, length = middle.axes[-3], sizes.example(line_size)
-    down = {
+    down: dict[Axis, Any] = {
         x: sizes.exact_quotient(offset.strides.pop(x.var), line_size)
         for x in (y, *middle.reduce_axes)
         if sizes.example(offset.strides.get(x.var, 0)) >= length

@@ -315,8 +315,8 @@ def _size(*roots: Expr) -> int:
     )
 
 
-def is_long(value: Expr) -> bool:
-    return _size(value) > _LONG_FORMULA
+def is_long(value: Expr, times: int = 1) -> bool:
+    return _size(value) > times * _LONG_FORMULA
 
 
 def cost(nest: Nest) -> int:

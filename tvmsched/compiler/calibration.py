@@ -54,8 +54,8 @@ class Calibrator:
             plain, half, integer = (core.speed if core else 1 for core in cores)
             return [plain, half, integer, _WINDOWS_ON_POCL if target.is_cpu else _WINDOWS, plain]
         isa = (target or self._machine.host(request.precision)).isa
-        plain = _ROUNDED if isa.rounds else 1
-        return [plain, plain, _BYTES[isa.dot], _WINDOWS, plain if request.exact else _SPARED]
+        usual = _ROUNDED if isa.rounds else 1
+        return [usual, usual, _BYTES[isa.dot], _WINDOWS, usual if request.exact else _SPARED]
 
     def _figures(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         request = self._source.request

@@ -69,7 +69,11 @@ class Checksums:
         starts = {number: np.arange(at, at + size, _PAGE) for number, (at, size) in spans.items()}
         pages = [np.c_[x, np.minimum(sum(spans[i]) - x, _PAGE)] for i, x in starts.items()]
         self._owners = np.repeat(list(starts), list(map(len, pages)))
-        arrays = {"sums": 0, "pages": np.concatenate(pages), "key": _KEY}
+        arrays: dict[str, np.ndarray | int] = {
+            "sums": 0,
+            "pages": np.concatenate(pages),
+            "key": _KEY,
+        }
         self._start = _kernel(hardware.host_cpu().isa).launch(arrays, len(self._owners), threads)
         self._seen = self._sums()
 

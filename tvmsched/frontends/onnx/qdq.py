@@ -7,7 +7,6 @@ dropped. So bytes pass between layers, and the requantisation and a residual sum
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -63,8 +62,10 @@ class _Scaled:
             pairs = [
                 (x.astype("float32"), by) for x, by in zip(given[::2], given[1::2], strict=False)
             ]
-            start = given[-1] if len(given) % 2 else tirx.Mul(*pairs.pop())
-            return functools.reduce(lambda total, pair: fma(*pair, total), pairs[::-1], start)
+            total = given[-1] if len(given) % 2 else tirx.Mul(*pairs.pop())
+            for x, by in reversed(pairs):
+                total = fma(x, by, total)
+            return total
 
         offset = [] if parameters.is_zero(self.offset) else [self.offset]
         return mapped(node, element, *(x for term in self.terms for x in term), *offset)
@@ -129,14 +130,26 @@ def _scaled(node: Node, position: int) -> _Scaled | None:
 
 def _number(value: relax.Expr | None, default: float | None = None) -> float | None:
     """Return a scalar's value, if it is known."""
-    known = None if value is None else parameters.parameter(value)
-    is_known = isinstance(known, np.ndarray) and known.size == 1
-    return default if value is None else known.item() if is_known else None  # type: ignore[union-attr]
+    if value is None:
+        return default
+    known = parameters.parameter(value)
+    return known.item() if isinstance(known, np.ndarray) and known.size == 1 else None
 
 
 def _is_ordinary(scale: float | None) -> bool:
     """Return whether dividing by a scale first, and summing afterwards, can't overflow."""
     return scale is not None and 1e-20 < scale < 1e20
+
+
+def _held(
+    node: Node, x: relax.Expr, is_inside: Callable[[Expr, Expr], Expr], bound: np.ndarray
+) -> relax.Expr:
+    """Return a tensor with a bound in place of the values that are not inside it."""
+
+    def element(value: Expr, by: Expr) -> Expr:
+        return shared(value, lambda y: tirx.Select(is_inside(y, by), y, by))
+
+    return mapped(node, element, x, np.array(bound))
 
 
 def _quantise(node: Node, _: Usual) -> relax.Expr | None:
@@ -164,13 +177,9 @@ def _quantise(node: Node, _: Usual) -> relax.Expr | None:
         node.builder.origins[x] = node.builder.origins[whole.summed]
     low, high = (np.array(x, np.float32) / np.float32(scale) for x in whole.bounds)
     if low + zero > limits.min:
-        x = mapped(
-            node, lambda x, by: shared(x, lambda x: tirx.Select(x > by, x, by)), x, np.array(low)
-        )
+        x = _held(node, x, operator.gt, low)
     if high + zero < limits.max:
-        x = mapped(
-            node, lambda x, by: shared(x, lambda x: tirx.Select(x < by, x, by)), x, np.array(high)
-        )
+        x = _held(node, x, operator.lt, high)
     return quantisation.rounded(node, x, np.array(zero, np.float32), dtype)
 
 
@@ -185,7 +194,8 @@ def _product(
     factor = combined(
         node, operator.mul, parameters.reshaped(node, next(scales), []), shaped(next(scales))
     )
-    node.ignore(0), node.ignore(1)  # type: ignore[func-returns-value]
+    node.ignore(0)
+    node.ignore(1)
     offset = _NONE if node[2] is None else shaped(parameters.parameter(node[2]))
     bias = _noted(node, 2)
     if isinstance(bias, _Coded) and dtype_of(bias.codes) == "int32" and _is_centred(bias):
@@ -231,13 +241,13 @@ def _conv(node: Node, _: Usual) -> list[Any] | None:
 
 
 def _matmul(node: Node, _: Usual) -> list[Any] | None:
-    is_turned, (a, b, bias) = node.get("transB", 0), (*node.inputs, None)[:3]
+    is_turned, bias = node.get("transB", 0), (*node.inputs, None)[2]
     is_plain = not node.get("transA", 0) and node.get("alpha", 1) == node.get("beta", 1) == 1
-    if not (is_plain and a.ty.ndim > 1 and b.ty.ndim == 2):
+    if not (is_plain and len(node.shape(0)) > 1 and len(node.shape(1)) == 2):
         return None
     if not (found := _factors(node, axis := 0 if is_turned else 1)):
         return None
-    if bias is not None and shape_of(bias) != (shape_of(b)[axis],):
+    if bias is not None and shape_of(bias) != (node.shape(1)[axis],):
         return None
     x, w = found
     weights = node.emit(op.permute_dims(w.codes)) if is_turned else w.codes
