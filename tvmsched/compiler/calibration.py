@@ -107,9 +107,13 @@ class Calibrator:
         return self._known[key]
 
     def _run(
-        self, source: Source, device: str, shapes: Sequence[Shape], fallback: str | None
+        self, source: Source, device: str, shapes: Sequence[Shape], *, is_probe: bool
     ) -> tuple[Plan, list[float], float]:
-        """Return a plan for the device, each step's time, and the time of a whole call."""
+        """Return a plan for the device, each step's time, and the time of a whole call.
+
+        A probe's times are the least that are seen, since its figures serve every later model.
+        """
+        fallback, quantile = (None, 0.0) if is_probe else (HOST, _QUANTILE)
         request, stored = (
             Request((device,), fallback=fallback, precision=source.request.precision),
             signature.as_stored(source.inputs, source.state),
@@ -136,9 +140,9 @@ class Calibrator:
         plan, seconds, _ = runner.timed(
             lambda spans: runner.run(call, arrays, spans=spans)[1],
             max(len(calls) // 2, _FEWEST_RUNS),
-            _QUANTILE,
+            quantile,
         )
-        return plan, seconds, float(np.quantile(calls, _QUANTILE))
+        return plan, seconds, float(np.quantile(calls, quantile))
 
     def _probe(self, device: str) -> Speed:
         from tvmsched.frontends.relay import expr
@@ -146,7 +150,9 @@ class Calibrator:
         def run(*outputs: expr.Expr) -> tuple[Plan, list[float], float]:
             inputs = [x for x in expr.post_order(expr.Tuple(outputs)) if isinstance(x, expr.Var)]
             source = driver.read(expr.Function(inputs, outputs))
-            return self._run(source, device, next(signature.likely_shapes(source.inputs)), None)
+            return self._run(
+                source, device, next(signature.likely_shapes(source.inputs)), is_probe=True
+            )
 
         def matmul(x: expr.Expr, size: int) -> expr.Expr:
             return x @ np.full((size, size), 1 / size, np.float32)
@@ -177,7 +183,7 @@ class Calibrator:
         return Speed(*figures, size / copying / 1e9, delay)
 
     def _measure(self, device: str, shapes: Sequence[Shape], speed: Speed) -> Speed:
-        plan, seconds, whole = self._run(self._source, device, shapes, HOST)
+        plan, seconds, whole = self._run(self._source, device, shapes, is_probe=False)
         # A step at a time is slower than all together.
         scale = whole / (sum(seconds) or 1)
         kernels: defaultdict[str, list[float]] = defaultdict(list)
