@@ -27,8 +27,6 @@ from topi_ext import expr, sizes
 _SHORTEST_LINE = 12
 # With fewer, the threads spend too long filling their rings.
 _LINES_OF_A_CORE = 6
-# In positions: a symbolic line may turn out shorter than its padding.
-_MARGIN = 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class _Window:
     stride: int
     before: int
     span: int
+    beyond: sizes.Extent
+    """It reaches at most this many elements past an end of a line, which may be shorter."""
 
 
 def schedule(
@@ -63,7 +63,7 @@ def schedule(
     loops, (*images, height) = Loops(), middle.axes[:-2]
     line_size, dtype = volume(first.axes[-2:]), str(first.buffer.dtype)
     # A value that a guard throws away may be loaded from just outside the ring.
-    margin = sizes.maximum(line_size, _MARGIN * first.axes[-1].extent)
+    margin = sizes.maximum(line_size, window.beyond)
     ring = loops.scratch("ring", window.span * line_size + 2 * margin, dtype)
     task, follows = loops.variable("task", tasks := volume(middle.axes[:-2])), expr.index_var("on")
     image, y = loops.variable("image", volume(images)), loops.variable("y", height.extent)
@@ -151,7 +151,12 @@ def _window(first: Nest, middle: Nest) -> _Window | None:
     line = sum(axis.var * step for axis, step in down.items()) - before
     within = sum((var * step for var, step in offset.strides.items()), expr.index(-rest))
     span = 1 + sum((x.extent - 1) * step for x, step in down.items() if x is not y)
-    window = _Window(reads[0], line, within, down[y], before, span)
+    moves = [
+        (x.extent - 1, offset.strides.get(x.var, 0)) for x in (*middle.axes, *middle.reduce_axes)
+    ]
+    low, high = (sum(n * side(step, 0) for n, step in moves) - rest for side in (min, max))
+    beyond = sizes.maximum(-low, high + 1 - line_size)
+    window = _Window(reads[0], line, within, down[y], before, span, beyond)
     return window if before >= 0 and _stays_in_lines(window, first, middle) else None
 
 

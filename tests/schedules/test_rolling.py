@@ -58,6 +58,19 @@ def test_random_blocks_on_images_of_any_size(seed, rolled):
     assert rolled[:1] == ([] if seed in (7, 11) else [3])
 
 
+def test_an_image_that_is_far_narrower_than_its_padding(rolled):
+    net = Net()
+    x = net.input((1, 4, 6, 900), "x", [1, 4, "h", "w"])
+    y = net.Relu(net.Conv(x, net.weight(64, 4, 1, 1)))
+    y = net.Conv(y, net.weight(64, 1, 3, 3), group=64, dilations=[1, 700], pads=[1, 700, 1, 700])
+    proto = net.model(net.Conv(net.Conv(y, net.weight(16, 64, 1, 1)), net.weight(2, 16, 1, 1)))
+    model = ts.compile(proto, exact=True)
+    for width in (900, 3):
+        feed = {"x": net.random(1, 4, 6, width)}
+        assert_close(model(**feed), reference(proto, feed))
+    assert rolled[:1] == [3]
+
+
 def test_a_residual_block_with_a_nan_on_one_thread_and_many(cache_dir):
     net = Net()
     x = net.Conv(net.input((1, 3, 64, 50)), net.weight(16, 3, 1, 1))
