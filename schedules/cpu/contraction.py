@@ -22,7 +22,7 @@ from schedules.loops import Loops, Phase
 from schedules.nest import Axis, Nest, along, contiguous_runs, positions, typical_volume, volume
 from topi_ext import expr, narrow
 from topi_ext.expr import Index, ceil_div
-from topi_ext.sizes import Extent, exact_quotient, is_fixed, maximum, minimum, same
+from topi_ext.sizes import Extent, exact_quotient, example, is_fixed, maximum, minimum, same
 
 _TILES_TO_WIDEN = 4
 
@@ -78,6 +78,10 @@ def _sizes(contraction: Contraction) -> tiling.Sizes:
         k_unit=k // typical_volume(contraction.k[0]) if is_fixed(volume(contraction.k_axes)) else k,
         symbolic_m=not is_fixed(volume(contraction.m)),
         symbolic_run=not is_fixed(volume(contraction.m[-1:])),
+        at_hand=(
+            max(example(volume(contraction.batch)), 1),
+            max(example(volume(contraction.m)), 1),
+        ),
     )
 
 

@@ -51,7 +51,7 @@ def schedule(nests: Sequence[Nest], cpu: Cpu, needed_later: set[Var]) -> Phase |
         if members := align(nests, rows):
             most = max(1, min(_SHORT_ROWS, generic.SERIAL_BELOW // max(each, 1)))
             if cpu.has_many_cores:  # a single row might be summed in another order
-                most = min(most, max(ceil_div(typical_volume(rows), 4 * cpu.cores), 3))
+                most = min(most, max(ceil_div(sizes.example(volume(rows)), 4 * cpu.cores), 3))
             most = knobs.choose("rows", most, (1, 2, 4, 8, 16))
             return _Band(members, cpu, needed_later, most).phase(is_small)
     return None

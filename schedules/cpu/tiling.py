@@ -44,6 +44,8 @@ class Sizes:
     symbolic_m: bool = False
     symbolic_run: bool = False
     """These two say that `m` or `row_run` is only typical, so that tiles can't be fitted to it."""
+    at_hand: tuple[int, int] | None = None
+    """These are `batch` and `m` in the call that the kernel is compiled for."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,10 @@ def choose(sizes: Sizes, cpu: Cpu, lanes: int) -> Tiling:
         ceil_div(sizes.n, ruled.width),
     )
     if cpu.has_many_cores:
-        ruled = min(
-            _smaller(ruled, tiles, panels), key=lambda x: _span(x, sizes, tiles, panels, cpu)
-        )
+        # Even the call at hand must fill the cores, if its sizes are less than the typical ones.
+        batch, m = map(min, (sizes.batch, sizes.m), sizes.at_hand or (sizes.batch, sizes.m))
+        own, down = replace(sizes, batch=batch), ceil_div(tiles * m, sizes.m)
+        ruled = min(_smaller(ruled, down, panels), key=lambda x: _span(x, own, down, panels, cpu))
     depths = [x * sizes.k_unit for x in _lengths(sizes.k // sizes.k_unit) if x * sizes.k_unit >= 16]
     return replace(
         ruled,
