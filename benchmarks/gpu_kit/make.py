@@ -22,7 +22,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -42,6 +41,8 @@ from tvmsched.runtime.plan import Plan
 from tvmsched.runtime.plan.signature import CallSignature
 
 _MOST_BYTES = 20_000_000
+# Kernels for the CPU are divided for so many cores, as a machine with a card tends to have.
+_CORES = 16
 # With -P, a checkout in the current folder is not imported in place of the kit.
 _SCRIPT = """#!/bin/sh
 export PYTHONPATH="$(cd "$(dirname "$0")" && pwd)${PYTHONPATH:+:$PYTHONPATH}"
@@ -94,8 +95,8 @@ def _plans(source: Source, case: Case, card: hardware.Gpu) -> list[Plan]:
     machine.targets = dict.fromkeys(labels, card)
     for isa in _instruction_sets(constraints):
         # This machine's caches say nothing of the other's, so the typical sizes are used.
-        with mock.patch.object(hardware, "host_cpu", return_value=hardware.Cpu(isa)):
-            compile_for = driver.compiler(source, Calibrator(source, machine))
+        vars(machine)["host"] = lambda _, isa=isa: hardware.Cpu(isa, cores=_CORES)
+        compile_for = driver.compiler(source, Calibrator(source, machine))
         for faults in ([], *([fault] for fault in case.faults)):
             own: list[Plan] = []
             for call in (_signature(source, call) for call in case.calls):

@@ -10,7 +10,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,8 @@ class Trial:
         if not usable:
             raise CannotRunError(f"this CPU lacks {' and '.join(sorted(made))}")
         os.environ["TVMSCHED_CPU_ISA"] = usable[0]
-        return source, plans
+        # Nothing can be compiled here, so the plans must serve however many cores there are.
+        return source, [replace(plan, cores=os.cpu_count() or 1) for plan in plans]
 
     def load(self, threads: int | None = None) -> ts.Model:
         """Return a new model from the kit's plans, as `ts.load` would."""

@@ -110,7 +110,7 @@ def built(monkeypatch):
     found, build = [], segments.Segment._compile
 
     def noted(*given):
-        found.append(len((ready := build(*given)).watches))
+        found.append(len((ready := build(*given)).watch.marks))
         return ready
 
     monkeypatch.setattr(segments.Segment, "_compile", noted)
