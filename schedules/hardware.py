@@ -32,14 +32,23 @@ class InstructionSet:
     rounds: bool = False
     """Products of float32 round their factors to bfloat16, so this is used only when asked for."""
 
+    @property
+    def has_tiles(self) -> bool:
+        return "AMX-TILE" in self.features
+
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 _VNNI = (*_AVX512, "AVX512VNNI")
-_BF16 = (*_VNNI, "AVX512BF16"), 4, ("+avx512vnni", "+avx512bf16"), True
+_BF16 = (*_VNNI, "AVX512BF16"), 4, ("+avx512vnni", "+avx512bf16")
+_AMX = (*_BF16[0], "AMX-TILE"), 4, (*_BF16[2], "+amx-tile", "+amx-int8", "+amx-bf16")
 _I8MM = ("ASIMDDP", "I8MM"), 8, ("+dotprod", "+i8mm")
 # Linux tells of I8MM, which NumPy doesn't ask about, in this bit of this auxiliary value.
 _HWCAP2, _HWCAP2_I8MM = 26, 1 << 13
+# These are the system call arch_prctl, its request for a process's leave to use some registers,
+# and the number of AMX's. Every CPU that has those multiplies bytes and bfloat16 in them.
+_ASK_FOR_TILES = 158, 0x1023, 18
+_ROUNDING = {"amx": "amxbf16", "avx512vnni": "avx512bf16"}
 FEWEST_CORES = 4
 """Kernels are divided for at least so many cores, so that most machines get the same code."""
 
@@ -47,7 +56,9 @@ FEWEST_CORES = 4
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512bf16", "x86_64", "x86-64-v4", 64, 32, *_BF16),
+        InstructionSet("amxbf16", "x86_64", "x86-64-v4", 64, 32, *_AMX, rounds=True),
+        InstructionSet("amx", "x86_64", "x86-64-v4", 64, 32, *_AMX),
+        InstructionSet("avx512bf16", "x86_64", "x86-64-v4", 64, 32, *_BF16, rounds=True),
         InstructionSet("avx512vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI, 4, ("+avx512vnni",)),
         InstructionSet("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512, 2),
         InstructionSet("avx2", "x86_64", "x86-64-v3", 32, 16, _AVX2, 2),
@@ -73,6 +84,10 @@ class Cpu:
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.isa.vector_bytes // element_bytes)
+
+    def without_tiles(self) -> Cpu:
+        """Return this CPU less AMX, which a process must ask Linux for before it runs such code."""
+        return replace(self, isa=INSTRUCTION_SETS["avx512vnni"]) if self.isa.has_tiles else self
 
     @property
     def has_many_cores(self) -> bool:
@@ -160,7 +175,8 @@ def encode(target: Cpu | Gpu) -> dict[str, Any]:
 
 def summary(target: Cpu | Gpu) -> str:
     if isinstance(target, Cpu):
-        return f"{target.isa.name}, L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB"
+        vectors = target.without_tiles().isa.name
+        return f"{vectors}, L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB"
     return f"{target.kind}, {target.units} units of {target.threads} threads"
 
 
@@ -181,9 +197,12 @@ def _host_features() -> set[str]:
     # machines hide features that the model implies.
     from numpy._core._multiarray_umath import __cpu_features__ as present
 
-    is_arm_linux = (host_machine(), platform.system()) == ("aarch64", "Linux")
-    has_i8mm = is_arm_linux and ctypes.CDLL(None).getauxval(_HWCAP2) & _HWCAP2_I8MM
-    return {name for name, is_there in (present | {"I8MM": has_i8mm}).items() if is_there}
+    linux = host_machine() if platform.system() == "Linux" else None
+    asked = {
+        "I8MM": linux == "aarch64" and ctypes.CDLL(None).getauxval(_HWCAP2) & _HWCAP2_I8MM,
+        "AMX-TILE": linux == "x86_64" and ctypes.CDLL(None).syscall(*_ASK_FOR_TILES) == 0,
+    }
+    return {name for name, is_there in (present | asked).items() if is_there}
 
 
 def _runs_here(isa: InstructionSet) -> bool:
@@ -235,6 +254,7 @@ def host_cpu() -> Cpu:
 
 def host_cpu_for(threads: int, precision: str | None = None) -> Cpu:
     """Return this CPU as the schedules see it, for work on so many threads in a precision."""
-    cpu, rounding = host_cpu(), INSTRUCTION_SETS["avx512bf16"]
-    rounds = precision == "bfloat16" and cpu.isa.name == "avx512vnni" and _runs_here(rounding)
+    cpu = host_cpu()
+    rounding = INSTRUCTION_SETS.get(_ROUNDING.get(cpu.isa.name, ""), cpu.isa)
+    rounds = precision == "bfloat16" and _runs_here(rounding)
     return replace(cpu, isa=rounding if rounds else cpu.isa, cores=max(threads, FEWEST_CORES))

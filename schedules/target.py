@@ -72,14 +72,13 @@ def parse(target: object) -> Target:
 def _cpu(options: Mapping[str, str]) -> hardware.Cpu:
     triple = options.get("mtriple") or options.get("target") or hardware.host_machine()
     machine = triple.partition("-")[0].replace("arm64", "aarch64")
-    levels = [
-        x for x in hardware.INSTRUCTION_SETS.values() if x.machine == machine and not x.rounds
-    ]
+    levels = [x for x in hardware.INSTRUCTION_SETS.values() if x.machine == machine]
+    levels = [x for x in levels if not (x.rounds or x.has_tiles)]
     if not levels:
         raise DeviceError(f"cannot compile for {triple}: only for x86_64 and aarch64")
     model = options.get("mcpu", "native")
     if model == "native" and machine == hardware.host_machine():
-        return hardware.host_cpu()
+        return hardware.host_cpu().without_tiles()  # a library may go into any program
     features = set(re.findall(r"\+([\w.]+)", options.get("mattr", "")))
     if model not in ("native", "generic"):
         plain = {"kind": "llvm", "mtriple": f"{machine}-linux-gnu"}

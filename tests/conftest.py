@@ -50,7 +50,8 @@ def any_cpu(request, monkeypatch):
     host = hardware.host_instruction_sets()
     isa = hardware.INSTRUCTION_SETS.get(request.param, host[0])
     if isa not in host:
-        isa = replace(host[0], vector_bytes=isa.vector_bytes, registers=isa.registers, dot=0)
+        plain = hardware.Cpu(host[0]).without_tiles().isa
+        isa = replace(plain, vector_bytes=isa.vector_bytes, registers=isa.registers, dot=0)
     caches = (1 << 10, 8 << 10) if request.param == "tiny-caches" else ()
     target = hardware.Cpu(isa, *caches)
     monkeypatch.setattr(hardware, "host_cpu", lambda: target)

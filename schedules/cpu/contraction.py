@@ -15,7 +15,7 @@ from tvm import tirx
 from tvm.tirx import Expr, Var
 
 from schedules.contractions import Contraction
-from schedules.cpu import dots, generic, registers, tiling, vector
+from schedules.cpu import amx, dots, generic, registers, tiling, vector
 from schedules.cpu.intrinsics import hidden
 from schedules.hardware import Cpu, InstructionSet
 from schedules.loops import Loops, Phase
@@ -52,6 +52,12 @@ def within(contraction: Contraction, cpu: Cpu, changing: set[Var]) -> tuple[list
 
 
 def _parts(contraction: Contraction, cpu: Cpu) -> tuple[list[Nest], Phase, Phase]:
+    if product := amx.match(contraction, cpu):
+        packing = _pack(product.contraction, product.tiling)
+        multiplying = amx.Multiply(product, packing.writes[0], cpu).phase(
+            is_whole_task=cpu.cores > 1
+        )
+        return [], packing, multiplying
     dtype = expr.dtype_of(contraction.b)
     dot, contraction, before = dots.in_words(contraction, cpu) or (None, contraction, [])
     sizes, lanes = _sizes(contraction), cpu.lanes(expr.element_bytes(dtype))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
-from tvm.tirx import Expr
+from tvm.tirx import Expr, Var
 
 from schedules.contractions import Contraction
 from schedules.cpu.registers import Sums
@@ -142,7 +142,7 @@ class _Matrices(Dot):
             put(loops, vector(sums.buffer, i * width + 4 * j, 4), row)
 
 
-PAIRS = Dot("int16", "int16", 2)
+PAIRS, BFLOAT16 = Dot("int16", "int16", 2), Dot(_ROUNDED, _ROUNDED, 2)
 
 
 def for_bytes(isa: InstructionSet, a_type: str, b_type: str) -> Dot:
@@ -169,7 +169,7 @@ def in_words(contraction: Contraction, cpu: Cpu) -> tuple[Dot, Contraction, list
     if cpu.isa.dot and expr.dtype_of(a) == "int32" and sorted(types) == ["int8", "uint8"]:
         dot, (a, b) = for_bytes(cpu.isa, *types), casts
     elif cpu.isa.rounds and expr.dtype_of(a) == "float32":
-        dot = Dot(_ROUNDED, _ROUNDED, 2)
+        dot = BFLOAT16
         if length % 2 or typical_volume(contraction.n) < _FEWEST_COLUMNS:
             return None
     else:
@@ -182,19 +182,23 @@ def in_words(contraction: Contraction, cpu: Cpu) -> tuple[Dot, Contraction, list
     if dot.a_type == dot.b_type == "int8":
         offsets, nest = _shifted(contraction, casts[types.index("int8")])
         before, contraction = [*before, offsets], replace(contraction, nest=nest)
-    word, bits = Axis.new("k", expr.ceil_div(length, dot.steps)), dot.word_bits // dot.steps
-    unsigned = f"uint{dot.word_bits}"
+    word = Axis.new("k", expr.ceil_div(length, dot.steps))
+    a, words = expr.substitute(a, along(run, word.var * dot.steps)), word_of(dot, b, run, word.var)
+    return dot, replace(contraction, a=a, b=words, k=[*runs, [word]]), before
+
+
+def word_of(dot: Dot, b: Expr, axes: Sequence[Axis], word: Var) -> Expr:
+    """Return a word of B, whose elements follow some axes of the sum, with zeros after those."""
+    length, bits, unsigned = volume(axes), dot.word_bits // dot.steps, f"uint{dot.word_bits}"
 
     def part(step: int) -> Expr:
-        k = word.var * dot.steps + step
-        value = _as(dot.b_type, expr.substitute(b, positions(run, tirx.min(k, length - 1))))
+        k = word * dot.steps + step
+        value = _as(dot.b_type, expr.substitute(b, positions(axes, tirx.min(k, length - 1))))
         value = tirx.reinterpret(f"uint{bits}", value).astype(unsigned)
         return tirx.Select(k < length, value << (step * bits), tirx.const(0, unsigned))
 
     words = functools.reduce(operator.or_, map(part, range(dot.steps)))
-    a = expr.substitute(a, along(run, word.var * dot.steps))
-    words = tirx.reinterpret(unsigned.removeprefix("u"), words)
-    return dot, replace(contraction, a=a, b=words, k=[*runs, [word]]), before
+    return tirx.reinterpret(unsigned.removeprefix("u"), words)
 
 
 def _as(dtype: str, value: Expr) -> Expr:

@@ -8,7 +8,7 @@ from tvm import tirx
 
 import tvmsched as ts
 from schedules import hardware
-from schedules.cpu import dots, winograd
+from schedules.cpu import amx, dots, winograd
 from tests import networks
 from tests.nets import Net, assert_close, reference
 from tvmsched.compiler import objects
@@ -26,11 +26,12 @@ def _emulated(dot, total, a, b, lanes):
     return sum((part(a, dot.a_type, i) * part(b, dot.b_type, i) for i in range(dot.steps)), total)
 
 
-@pytest.fixture(params=["avx512vnni", "avx2", "neon"])
+@pytest.fixture(params=["amx", "avx512vnni", "avx2", "neon"])
 def each_dot(request, monkeypatch, cache_dir):
     host, isa = hardware.host_instruction_sets(), hardware.INSTRUCTION_SETS[request.param]
     if isa not in host:
-        isa = replace(host[0], vector_bytes=isa.vector_bytes, registers=isa.registers, dot=isa.dot)
+        plain = hardware.Cpu(host[0]).without_tiles().isa
+        isa = replace(plain, vector_bytes=isa.vector_bytes, registers=isa.registers, dot=isa.dot)
         monkeypatch.setattr(dots.Dot, "instruction", _emulated)
     monkeypatch.setattr(hardware, "host_cpu", lambda: hardware.Cpu(isa, 4 << 10, 32 << 10))
 
@@ -123,3 +124,24 @@ def test_winograds_method_on_bytes_is_exact(left, right, threads, window, each_d
     due = np.tensordot(w.astype(int), windows, ([1, 2, 3], [0, 3, 4]))
     np.testing.assert_array_equal(net.run(y, threads=threads, exact=True)[0][0], due)
     assert used
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_products_of_tiles_with_every_kind_of_edge(threads, monkeypatch, cache_dir):
+    """Without AMX the same products run in vectors. An earlier call leaves NaNs in the scratch."""
+    cpu, used, phase = hardware.host_cpu_for(1, "bfloat16"), [], amx.Multiply.phase
+    monkeypatch.setattr(amx.Multiply, "phase", lambda *x, **y: used.append(x) or phase(*x, **y))
+    each, net, outputs, due = _rounded if cpu.isa.rounds else lambda x: x, Net(), [], []
+    for m, k, n in ((9, 26, 25), (49, 1100, 300), (530, 64, 80)):
+        x, w = net.random(m, k), net.weight(k, n)
+        a, b = _bytes(net, np.uint8, m, k), _bytes(net, np.int8, k, n)
+        outputs += [net.MatMul(net.input(x), w), net.MatMulInteger(net.input(a), b)]
+        due += [(each(x) @ each(w)).astype(np.float32), a.astype(np.int32) @ b]
+    image, filters = net.random(2, 6, 19, 23), net.weight(40, 6, 7, 7)
+    outputs.append(net.Conv(net.input(image), filters, strides=[2, 2]))
+    windows = np.lib.stride_tricks.sliding_window_view(each(image), (7, 7), (2, 3))[:, :, ::2, ::2]
+    due.append(np.einsum("ncyxij,ocij->noyx", windows, each(filters)).astype(np.float32))
+    model = ts.compile(net.model(*outputs), precision="bfloat16", threads=threads)
+    model(**{k: x * np.float32("nan") if x.dtype.kind == "f" else x for k, x in net.feed.items()})
+    assert_close(model(**net.feed), due)
+    assert len(used) == 7 * cpu.isa.has_tiles

@@ -35,6 +35,7 @@ _LEAST_LAUNCH = 1e-6
 # and of those of bytes, by the products that one instruction adds into a lane.
 _WINDOWS, _WINDOWS_ON_POCL, _ROUNDED, _SPARED = 0.35, 0.1, 1.7, 100
 _BYTES = {0: 0.5, 2: 1.7, 4: 3.8, 8: 6}
+_ROUNDED_IN_TILES, _BYTES_IN_TILES = 4, 9
 
 
 class Calibrator:
@@ -54,8 +55,11 @@ class Calibrator:
             plain, half, integer = (core.speed if core else 1 for core in cores)
             return [plain, half, integer, _WINDOWS_ON_POCL if target.is_cpu else _WINDOWS, plain]
         isa = (target or self._machine.host(request.precision)).isa
+        if isa.has_tiles and isa.rounds:  # Winograd's method is then no quicker
+            return [*[_ROUNDED_IN_TILES] * 2, _BYTES_IN_TILES, _WINDOWS, _ROUNDED_IN_TILES]
         usual = _ROUNDED if isa.rounds else 1
-        return [usual, usual, _BYTES[isa.dot], _WINDOWS, usual if request.exact else _SPARED]
+        integer = _BYTES_IN_TILES if isa.has_tiles else _BYTES[isa.dot]
+        return [usual, usual, integer, _WINDOWS, usual if request.exact else _SPARED]
 
     def _figures(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         request = self._source.request

@@ -134,7 +134,7 @@ def _cycles_of(points: int, tiles: int, depth: tuple[int, int], outputs: int, cp
     if points > 1:
         work += tiles * (outer * ceil_div(channels, lanes) * _INTO + vectors * _OUT_OF)
     fetch = outer * channels * vectors * lanes * 4 / _BANDWIDTH
-    speed = 2 if cpu.isa.rounds and points == 1 else 1
+    speed = (8 if cpu.isa.has_tiles else 2) if cpu.isa.rounds and points == 1 else 1
     return points * (max(work, fetch) + 0.3 * min(work, fetch)) / speed
 
 

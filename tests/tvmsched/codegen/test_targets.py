@@ -86,3 +86,16 @@ def test_inner_loops_use_full_vectors_and_never_spill(name, define):
     x, w, out = define()
     arguments = [Argument(x, (0, 2, 3, 1) if x.ndim == 4 else None), Argument(w, constant=True)]
     _assert_in_registers(name, arguments, out, MULTIPLY_ADD[name], 32)
+
+
+@pytest.mark.parametrize(
+    ("types", "instruction"), [(("uint8", "int8"), "tdpbusd"), (("float32",) * 2, "tdpbf16ps")]
+)
+def test_amx_multiplies_tiles_and_releases_them(types, instruction):
+    a, b = placeholder((128, 384), types[0]), placeholder((384, 96), types[1])
+    out = nn.matmul(a, b, "int32" if types[0] == "uint8" else "float32")
+    isa, arguments = hardware.INSTRUCTION_SETS["amxbf16"], [Argument(a), Argument(b, constant=True)]
+    phase = schedules.cpu.schedule(arguments, [out], hardware.Cpu(isa)).phases[-1]
+    function = llvm.Function.of(phase, isa, Formulas().slot)
+    code = llvm.build({"kernel": function.code}, isa).inspect_source("asm")
+    assert all(x in code for x in ("ldtilecfg", instruction, "tilerelease"))
