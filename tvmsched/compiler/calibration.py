@@ -35,7 +35,7 @@ _LEAST_LAUNCH = 1e-6
 # and of those of bytes, by the products that one instruction adds into a lane.
 _WINDOWS, _WINDOWS_ON_POCL, _ROUNDED, _SPARED = 0.35, 0.1, 1.7, 100
 _BYTES = {0: 0.5, 2: 1.7, 4: 3.8, 8: 6}
-_ROUNDED_IN_TILES, _BYTES_IN_TILES = 4, 9
+_ROUNDED_IN_TILES, _BYTES_IN_TILES = 4.0, 9.0
 
 
 class Calibrator:
