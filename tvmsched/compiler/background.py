@@ -71,6 +71,15 @@ def submit(work: Callable[[], object]) -> Job:
     return job
 
 
+def settle() -> None:
+    """Finish every job so far, so that none takes a core from what is about to be timed."""
+    with _queue.changed:
+        jobs = [*_queue.jobs, *_queue.running]
+    for job in jobs:
+        with contextlib.suppress(Exception):  # as in `serve`
+            job.finish()
+
+
 def abandon() -> None:
     """Drop the jobs that have not begun, so that the process can exit without them."""
     with _queue.changed:

@@ -14,7 +14,7 @@ import numpy as np
 
 from schedules import hardware
 from tvmsched.codegen import cache
-from tvmsched.compiler import driver
+from tvmsched.compiler import background, driver
 from tvmsched.errors import DeviceError, InputError
 from tvmsched.model.specialiser import Specialiser
 from tvmsched.partition import costs
@@ -136,6 +136,8 @@ class Calibrator:
         else:
             raise InputError("measure=True found no inputs that the model accepts: leave it off")
         runner.wait()
+        if not is_probe:  # a probe is on the way to a first answer
+            background.settle()
         calls: list[float] = []
         while len(calls) < _FEWEST_RUNS or (sum(calls) < _SECONDS and len(calls) < _MOST_RUNS):
             began = time.perf_counter()
