@@ -58,8 +58,8 @@ class Calibrator:
         if isa.has_tiles and isa.rounds:  # Winograd's method is then no quicker
             return [*[_ROUNDED_IN_TILES] * 2, _BYTES_IN_TILES, _WINDOWS, _ROUNDED_IN_TILES]
         usual = _ROUNDED if isa.rounds else 1
-        integer = _BYTES_IN_TILES if isa.has_tiles else _BYTES[isa.dot]
-        return [usual, usual, integer, _WINDOWS, usual if request.exact else _SPARED]
+        of_bytes = _BYTES_IN_TILES if isa.has_tiles else _BYTES[isa.dot]
+        return [usual, usual, of_bytes, _WINDOWS, usual if request.exact else _SPARED]
 
     def _figures(self, device: str, shapes: Sequence[Shape] | None) -> Speed:
         request = self._source.request
