@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import tvm_ffi
 from tvm import te, tirx
 from tvm.tirx import ForKind, Stmt, Var
 
@@ -38,7 +39,15 @@ class DefaultSchedule:
     def __init__(self, outputs: Sequence[te.Tensor], given: object) -> None:
         self.target = target.parse(given)
         self._outputs = outputs
-        Schedule(outputs)  # refuses what can't be lowered
+        for stage in Schedule(outputs).stages:
+            first = stage.op.output(0)
+            node = tensors.body_of(first) if tensors.is_reduction(first) else None
+            is_seeded = node is not None and any(
+                not tvm_ffi.structural_equal(*pair)
+                for pair in zip(node.init, node.combiner.identity_element, strict=False)
+            )
+            if isinstance(stage.op, te.ScanOp) or is_seeded:
+                raise ScheduleError(f"{stage}: te.scan and init= need te.create_schedule")
 
     def __getitem__(self, _: object) -> Stage:
         raise ScheduleError("a default schedule has no stages to change: use te.create_schedule")

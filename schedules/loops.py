@@ -168,7 +168,7 @@ class Loops:
         self.analyzer.assume(var, extent)
 
     @contextmanager
-    def _block(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+    def block(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
         self._blocks.append([])
         yield
         self.emit(wrap(_sequence(self._blocks.pop())))
@@ -179,7 +179,7 @@ class Loops:
             yield expr.index(0)
             return
         var = self.variable(name, extent)
-        with self._block(lambda body: tirx.For(var, expr.index(0), expr.index(extent), kind, body)):
+        with self.block(lambda body: tirx.For(var, expr.index(0), expr.index(extent), kind, body)):
             yield var
 
     @contextmanager
@@ -197,7 +197,7 @@ class Loops:
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self._block(lambda body: tirx.IfThenElse(condition, body, None)):
+        with self.block(lambda body: tirx.IfThenElse(condition, body, None)):
             yield
 
     @contextmanager
@@ -217,12 +217,12 @@ class Loops:
     def otherwise(self) -> Iterator[None]:
         """Open the other arm of the `when` that has just closed."""
         first = self._blocks[-1].pop()
-        with self._block(lambda body: tirx.IfThenElse(first.condition, first.then_case, body)):
+        with self.block(lambda body: tirx.IfThenElse(first.condition, first.then_case, body)):
             yield
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:
-        with self._block(lambda body: tirx.While(condition, body)):
+        with self.block(lambda body: tirx.While(condition, body)):
             yield
 
     @contextmanager
@@ -231,8 +231,13 @@ class Loops:
         var, extent = self.variable(tag, extent), expr.index(extent)
         axis = tirx.IterVar(ir.Range(expr.index(0), extent), var, tirx.IterVar.ThreadIndex, tag)
         key = "virtual_thread" if tag == "vthread" else "thread_extent"
-        with self._block(lambda body: tirx.AttrStmt(axis, key, extent, body)):
+        with self.block(lambda body: tirx.AttrStmt(axis, key, extent, body)):
             yield var
+
+    def follows_if(self) -> bool:
+        """Return whether the last statement is one that `otherwise` can continue."""
+        last = self._blocks[-1][-1:]
+        return any(isinstance(x, tirx.IfThenElse) and x.else_case is None for x in last)
 
     def barrier(self) -> None:
         self.emit(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))

@@ -101,7 +101,7 @@ def children(node: Expr) -> Sequence[Expr]:
     if kind in _UNARY:
         return (node.a,)
     if kind is tirx.Reduce:
-        return (*node.source, node.condition)
+        return (*node.source, node.condition, *node.init)
     return ()
 
 
@@ -119,10 +119,8 @@ def rebuild(node: Expr, parts: Sequence[Expr]) -> Expr:
     if kind is tirx.Let:
         return tirx.Let(node.var, *parts)
     if kind is tirx.Reduce:
-        *sources, condition = parts
-        return tirx.Reduce(
-            node.combiner, sources, node.axis, condition, node.value_index, node.init
-        )
+        sources, (condition, *init) = list(parts[: len(node.source)]), parts[len(node.source) :]
+        return tirx.Reduce(node.combiner, sources, node.axis, condition, node.value_index, init)
     return kind(*parts)
 
 

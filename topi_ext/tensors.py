@@ -27,7 +27,8 @@ def is_empty(tensor: te.Tensor) -> bool:
 
 
 def extents(axes: Iterable[tirx.IterVar]) -> tuple[sizes.Extent, ...]:
-    return sizes.of_shape(axis.dom.extent for axis in expr.items(axes))
+    """Return the axes' extents. One that is read from data or varies by element is opaque."""
+    return sizes.of_shape((axis.dom.extent for axis in expr.items(axes)), may_vary=True)
 
 
 def is_read(node: Expr) -> bool:
@@ -87,8 +88,26 @@ def formulas(op: te.tensor.Operation) -> list[Expr]:
 
 
 def inputs_of(op: te.tensor.Operation) -> list[te.Tensor]:
-    """Return TVM's `input_tensors` of an op, and the tensors that only bound its reduction."""
+    """Return TVM's `input_tensors` of an op, and the tensors that only bound its reduction.
+
+    A scan's inputs are its first values, and whatever its cell reads from outside.
+    """
+    if isinstance(op, te.ScanOp):
+        cell = cell_of(op)
+        inside = {x.op for x in (*cell, *op.state_placeholder)}
+        return [*op.init, *(x for each in cell for x in inputs_of(each.op) if x.op not in inside)]
     return [*expr.items(op.input_tensors), *bounding(op)]
+
+
+def cell_of(op: te.ScanOp) -> list[te.Tensor]:
+    """Return the tensors that a scan computes at each step, each after its inputs."""
+    inside, cell = {x.op for x in op.state_placeholder}, []
+    for tensor in producers_first(list(op.update)):
+        is_update = key(tensor) in set(map(key, op.update))
+        if is_update or any(x.op in inside for x in inputs_of(tensor.op)):
+            inside.add(tensor.op)
+            cell.append(tensor)
+    return cell
 
 
 def bounding(op: te.tensor.Operation) -> list[te.Tensor]:

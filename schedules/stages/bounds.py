@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from tvm import ir, sym, te, tirx
 from tvm.tirx import Expr, Var
 
+from schedules import ieee
 from schedules.indices import Analyzer
 from schedules.lowered import Parameters
+from schedules.nest import Reduction
 from schedules.stages.schedule import Schedule
 from schedules.stages.stage import BLOCKS, THREADS, Split, Stage, is_reducing
-from schedules.translate import Translator, Values
+from schedules.translate import Translator, Values, exact_identity
 from topi_ext import expr, tensors
 from tvmsched.errors import ScheduleError
 
@@ -35,6 +37,13 @@ class Formulas(Translator):
 
     def size(self, node: Expr, values: Values) -> Expr:
         return self.tidy(self.scoped(lambda: self.index(node, {**self._symbols, **values})))
+
+    def reduction(self, node: tirx.Reduce) -> Reduction:
+        """Return how a reduction starts and combines its values."""
+        combiner = node.combiner
+        identities = tuple(exact_identity(self.formula(x, {})) for x in combiner.identity_element)
+        updates = tuple(ieee.exact(self.formula(x, {})) for x in combiner.result)
+        return Reduction((), (), identities, tuple(combiner.lhs), tuple(combiner.rhs), updates)
 
     def _read(self, tensor: te.Tensor, indices: list[Expr]) -> Expr:
         if not self._schedule[tensor]._inlined:

@@ -14,11 +14,10 @@ from schedules.gpu.combine import by_tree
 from schedules.loops import Loops
 from schedules.lowered import Lowered, Parameters, product
 from schedules.nest import Reduction
-from schedules.stages import bounds, extern
+from schedules.stages import bounds, extern, scan
 from schedules.stages.bounds import Loop, Placed
 from schedules.stages.schedule import Schedule, as_tensors
 from schedules.stages.stage import BLOCKS, THREADS
-from schedules.translate import exact_identity
 from topi_ext import expr, tensors
 
 _KINDS = {"unroll": ForKind.UNROLLED, "parallel": ForKind.PARALLEL}
@@ -76,8 +75,11 @@ class _Writer:
                 self._root(placed)
 
     def _load(self, tensor: te.Tensor, indices: list[Expr]) -> Expr:
+        return expr.load(*self._slot(tensor, indices))
+
+    def _slot(self, tensor: te.Tensor, indices: Sequence[Expr]) -> tuple[Var, Expr]:
         memory = self._memory[tensors.key(tensor)]
-        return expr.load(memory.buffer, self._offset(memory, indices))
+        return memory.buffer, self._offset(memory, indices)
 
     def _offset(self, memory: _Memory, indices: Sequence[Expr]) -> Expr:
         steps = zip(indices, memory.starts, memory.strides, strict=True)
@@ -93,25 +95,43 @@ class _Writer:
 
     def _allocate(self, placed: Placed, scope: str) -> None:
         for tensor in as_tensors(placed.stage._origin):
-            starts, shape = placed.starts, placed.sizes
-            if isinstance(tensor.op, te.ExternOp):  # each of its outputs has a shape of its own
-                shape = [x.astype(expr.INDEX) for x in tensor.shape]
-                starts = [expr.index(0)] * len(shape)
-            size = self._formulas.tidy(product(shape))
+            if not isinstance(tensor.op, te.ComputeOp):  # each output has a shape of its own
+                self._allocate_whole(tensor)
+                continue
+            size = self._formulas.tidy(product(placed.sizes))
             if self._threads and expr.constant(size) is None:
                 problem = f"on a GPU the part computed must have a constant size, not {size}"
                 raise placed.stage._error("compute_at", problem)
-            if tensors.key(tensor) not in self._parameters.buffers:
-                name, dtype = tensor.name, str(tensor.dtype.dtype)
-                buffer = self.loops.allocate(expr.buffer(name, tirx.max(size, 1), dtype, scope))
-                strides = [product(shape[i + 1 :]) for i in range(len(shape))]
-                self._memory[tensors.key(tensor)] = _Memory(buffer, starts, strides)
+            self._declare(tensor, placed.starts, placed.sizes, scope)
+
+    def _allocate_whole(self, tensor: te.Tensor) -> None:
+        shape = [self._formulas.size(x, {}) for x in tensor.shape]
+        self._declare(tensor, [expr.index(0)] * len(shape), shape, "global")
+
+    def _declare(
+        self, tensor: te.Tensor, starts: list[Expr], shape: list[Expr], scope: str
+    ) -> None:
+        if tensors.key(tensor) not in self._parameters.buffers:
+            size, dtype = tirx.max(self._formulas.tidy(product(shape)), 1), str(tensor.dtype.dtype)
+            buffer = self.loops.allocate(expr.buffer(tensor.name, size, dtype, scope))
+            strides = [product(shape[i + 1 :]) for i in range(len(shape))]
+            self._memory[tensors.key(tensor)] = _Memory(buffer, starts, strides)
 
     def _root(self, root: Placed) -> None:
         self._allocate(root, "global")
-        if isinstance(root.stage.op, te.ExternOp):
+        if isinstance(op := root.stage.op, te.ExternOp):
             stored = {key: memory.buffer for key, memory in self._memory.items()}
-            self.loops.emit(extern.splice(root.stage.op, self._parameters, stored))
+            self.loops.emit(extern.splice(op, self._parameters, stored))
+            return
+        if isinstance(op, te.ScanOp):
+            for result, *same in zip(as_tensors(op), op.state_placeholder, op.update, strict=True):
+                self._memory |= dict.fromkeys(
+                    map(tensors.key, same), self._memory[tensors.key(result)]
+                )
+            for tensor in (x for each in tensors.cell_of(op) for x in as_tensors(each.op)):
+                if tensors.key(tensor) not in self._memory:
+                    self._allocate_whole(tensor)
+            scan.write(op, self.loops, self._formulas, self._slot)
             return
         family = [root, *(x for x in self._placed if x.outside and x.outside[0].owner is root)]
         launch: dict[str, Expr] = {}
@@ -165,12 +185,11 @@ class _Writer:
             return
 
         node = op.body[0]
-        combiner = node.combiner
-        identities = tuple(
-            exact_identity(self._formulas.formula(x, {})) for x in combiner.identity_element
-        )
-        updates = tuple(ieee.exact(self._formulas.formula(x, {})) for x in combiner.result)
-        reduction = Reduction((), (), identities, tuple(combiner.lhs), tuple(combiner.rhs), updates)
+        reduction = self._formulas.reduction(node)
+        identities = reduction.identities
+
+        def seeds() -> Sequence[Expr]:
+            return list(map(formula, node.init)) or identities
 
         def update(places: Sequence[tuple[Var, Expr]]) -> None:
             with self.loops.only_if([formula(node.condition)]):
@@ -191,7 +210,7 @@ class _Writer:
             if not across:
                 is_narrow = any(expr.dtype_of(x) == "bfloat16" for x in identities)
                 running = self._accumulators(placed, others, identities) if is_narrow else slots
-                self._nest(others, spatial, lambda: store(running(), identities), attach=False)
+                self._nest(others, spatial, lambda: store(running(), seeds()), attach=False)
                 self._nest(inner, pending, lambda: update(running()))
                 if is_narrow:
                     self._nest(others, spatial, lambda: copy(slots(), running()), attach=False)
@@ -208,7 +227,11 @@ class _Writer:
             totals = self._combine(placed, reduction, [expr.load(*cell) for cell in cells], across)
             leaders = [tirx.EQ(self._threads[tag][0], expr.index(0)) for tag in across]
             leaders = [] if placed.scope == "local" else leaders
-            self._nest(others, [*spatial, *leaders], lambda: store(slots(), totals), attach=False)
+
+            def finish() -> None:
+                store(slots(), reduction.combine(seeds(), totals) if node.init else totals)
+
+            self._nest(others, [*spatial, *leaders], finish, attach=False)
 
         self._descend(
             outer, tests, reduce, attach=True, meets=bool(across) or any(map(self._meets, inner))

@@ -43,11 +43,13 @@ def _rewritten(op: te.ComputeOp, change: Callable[[Expr], Expr]) -> list[Expr]:
     first = change(op.body[0])
     if type(first) is not tirx.Reduce:
         return [first, *map(change, op.body[1:])]
-    return _reductions(first.combiner, first.source, first.axis, first.condition)
+    return _reductions(first.combiner, first.source, first.axis, first.condition, first.init)
 
 
-def _reductions(combiner: Any, sources: Any, axes: Any, condition: Expr) -> list[Expr]:
-    first = tirx.Reduce(combiner, sources, axes, condition, 0)
+def _reductions(
+    combiner: Any, sources: Any, axes: Any, condition: Expr, init: Any = ()
+) -> list[Expr]:
+    first = tirx.Reduce(combiner, sources, axes, condition, 0, list(init))
     parts = first.combiner, first.source, first.axis, first.condition
     return [first, *(tirx.Reduce(*parts, i, first.init) for i in range(1, len(first.source)))]
 
@@ -66,11 +68,9 @@ class Schedule:
             raise ScheduleError("a schedule needs at least one output")
         everything = tensors.producers_first(self._outputs)
         self._stages = {tensor.op: Stage(tensor.op) for tensor in everything}
-        for stage in self._stages.values():
-            first = stage.op.output(0)
-            is_seeded = tensors.is_reduction(first) and tensors.body_of(first).init
-            if isinstance(stage.op, te.ScanOp) or is_seeded:
-                raise ScheduleError(f"{stage}: te.scan and a reduction's init= are not supported")
+        for op in [op for op in self._stages if isinstance(op, te.ScanOp)]:
+            for tensor in (*op.state_placeholder, *tensors.cell_of(op)):
+                self._add(tensor.op)._is_in_scan = True
         for tensor in self._outputs:
             self[tensor]._is_output = True
         self._axis_variables: dict[Stage, dict[Var, Expr]] = {}
@@ -156,6 +156,7 @@ class Schedule:
     def _take_reduction(self, stage: Stage, op: te.ComputeOp, renamed: dict[Var, Expr]) -> Stage:
         """Return a stage for `op`, which takes the reduction's loops and what is attached there."""
         new = self._add(op)
+        new._is_in_scan = stage._is_in_scan
         earlier = self._axis_variables.get(stage, {})
         self._axis_variables[new] = renamed | {v: renamed[x] for v, x in earlier.items()}
         moving = {var: axis for var, axis in stage._axes.items() if is_reducing(axis)}
@@ -206,9 +207,8 @@ class Schedule:
         at = [x.var for x in op.axis]
         at.insert(place, final.var)
         sources = [x(*at) for x in as_tensors(partial.op)]
-        stage.op = _compute(
-            op.name, op.axis, _reductions(body.combiner, sources, [final], tirx.const(True))
-        )
+        totals = _reductions(body.combiner, sources, [final], tirx.const(True), op.body[0].init)
+        stage.op = _compute(op.name, op.axis, totals)
         stage._axes[final.var] = final
         stage._leaves.append(final.var)
         for other in self._stages.values():

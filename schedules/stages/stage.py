@@ -59,6 +59,8 @@ class Stage:
         self._predicate: Expr | None = None
         self._thread_vars: dict[Var, Var] = {}
         self._is_output = False
+        self._is_in_scan = False
+        """A scan writes its cell's loops itself, so calls on such a stage are only checked."""
 
     def __repr__(self) -> str:
         return f"stage {self._origin.name}"
@@ -214,14 +216,15 @@ class Stage:
             var = parent._leaf("compute_at", axis)
         except ScheduleError as error:
             raise self._error("compute_at", str(error).replace(" compute_at:", "")) from None
-        self._inlined, self._attached = False, (parent, var)
+        if not parent._is_in_scan:
+            self._inlined, self._attached = False, (parent, var)
 
     def compute_inline(self) -> None:
         """Put this stage's formula wherever its tensor is read."""
         self._movable("compute_inline")
         if self.op.reduce_axis:
             raise self._error("compute_inline", "a reduction can't be inlined: use compute_at")
-        self._inlined, self._attached = True, None
+        self._inlined, self._attached = not self._is_in_scan, None
 
     def compute_root(self) -> None:
         """Compute the whole tensor before the stages that read it. This is the default."""
@@ -243,3 +246,29 @@ class Stage:
         """Store the result only where `predicate` holds, which may use the bound thread axes."""
         self._computed("set_store_predicate")
         self._predicate = tirx.convert(predicate)
+
+    # The hints below could change only a function's speed, so they are checked and then ignored.
+
+    def pragma(self, var: Any, pragma_type: str, pragma_value: Any = None) -> None:
+        """Accept a note on a loop for a later pass."""
+        self._own("pragma", var)
+
+    def storage_align(self, axis: Any, factor: int, offset: int) -> None:
+        """Accept a request to pad the stride of an axis."""
+        self._own("storage_align", axis)
+
+    def prefetch(self, tensor: te.Tensor, var: Any, offset: Any) -> None:
+        """Accept a request to fetch a tensor some steps ahead."""
+        self._own("prefetch", var)
+
+    def tensorize(self, var: Any, tensor_intrin: Any) -> None:
+        """Accept an intrinsic for the loops from `var` inwards. They are compiled as they stand."""
+        self._own("tensorize", var)
+
+    def double_buffer(self) -> None:
+        """Accept a request to fill one copy of the tensor while another is read."""
+        self._computed("double_buffer")
+
+    def _own(self, call: str, axis: Any) -> None:
+        if (axis.var if isinstance(axis, IterVar) else axis) not in self._axes:
+            self._leaf(call, axis)

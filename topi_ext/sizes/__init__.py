@@ -240,13 +240,14 @@ def items(array: Iterable[Any]) -> Sequence[Any]:
     return list(array)
 
 
-def of_shape(shape: Iterable[Expr]) -> tuple[Extent, ...]:
+def of_shape(shape: Iterable[Expr], *, may_vary: bool = False) -> tuple[Extent, ...]:
     extents = items(shape)
     if len(fixed := [x.value for x in extents if type(x) is tirx.IntImm]) == len(extents):
         return tuple(fixed if facts().may_guard else [max(x, 0) for x in fixed])
     found = [(x, from_tir(x)) for x in extents]
     if facts().may_guard:
-        return tuple(int(x) if size is None else size for x, size in found)
+        unknown = opaque if may_vary else int
+        return tuple(unknown(x) if size is None else size for x, size in found)
     # No guard keeps an extent such as `n - 2` from going below zero.
     return tuple(opaque(x) if size is None else maximum(size, 0) for x, size in found)
 

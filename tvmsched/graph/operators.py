@@ -323,6 +323,10 @@ def _only(define: Define, position: int, inputs: Sequence[te.Tensor]) -> list[te
     return [define(inputs)[position]]
 
 
+_RAGGED = 8
+"""A reduction whose length varies by element is counted as this long."""
+
+
 def _operations(output: te.Tensor) -> sizes.Extent:
     def count(node: ir.Expr) -> int:
         if tensors.is_read(node):
@@ -335,7 +339,11 @@ def _operations(output: te.Tensor) -> sizes.Extent:
     total = 0
     for stage in tensors.producers_first([output]):
         if isinstance(stage.op, te.ComputeOp) and not tensors.is_view(stage):
-            extents = tensors.extents((*stage.op.axis, *stage.op.reduce_axis))
+            axes = (*stage.op.axis, *stage.op.reduce_axis)
+            extents = [
+                _RAGGED if sizes.from_tir(axis.dom.extent) is None else extent
+                for axis, extent in zip(axes, tensors.extents(axes), strict=True)
+            ]
             total += math.prod(extents) * count(tensors.body_of(stage))
     return total
 
