@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import te, tirx
@@ -83,7 +83,7 @@ def non_max_suppression(
                     with T.serial(0, state[total]) as i:
                         a, b = row(state[best]), row(result[image, i])
                         competes = tirx.any(tirx.const(bool(force_suppress)), a[0] == b[0])
-                        overlaps = _overlap(a[2:], b[2:]) >= tirx.const(iou_threshold, dtype)
+                        overlaps = overlap(a[2:], b[2:]) >= tirx.const(iou_threshold, dtype)
                         with T.If(tirx.all(competes, overlaps)), T.Then():
                             state[survives] = 0
                     with T.If(state[survives] > 0), T.Then():
@@ -102,7 +102,7 @@ def non_max_suppression(
     return te.compute(data.shape, gather, "nms_boxes")
 
 
-def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+def overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     """Return the intersection over union of two boxes, or 0 if they have no area."""
     zero = tirx.const(0, str(a[0].ty))
     spans = [
@@ -117,13 +117,23 @@ def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     return tirx.Select(union > zero, width * height / union, zero)
 
 
-def suppress(boxes: te.Tensor, order: te.Tensor, threshold: te.Tensor, most: Extent) -> te.Tensor:
+Clash = Callable[[Sequence[Expr], Sequence[Expr], Expr], Expr]
+"""This tests whether a box must give way to a kept one, given their rows and the threshold."""
+
+
+def suppress(
+    boxes: te.Tensor,
+    order: te.Tensor,
+    threshold: te.Tensor,
+    most: Extent,
+    clash: Clash = lambda a, b, threshold: overlap(a, b) > threshold,
+) -> te.Tensor:
     """Return, for each row of `order`, up to `most` of its boxes and then -1.
 
-    A box is dropped if it overlaps a kept one by more than `threshold`. Each image of `boxes` has
-    the same number of rows.
+    A box is dropped if it clashes with a kept one, which by default means that they overlap by
+    more than `threshold`. Each image of `boxes` has the same number of rows.
     """
-    (rows, count), images = shape_of(order), shape_of(boxes)[0]
+    (rows, count), (images, _, columns) = shape_of(order), shape_of(boxes)
 
     def write(boxes: Any, order: Any, threshold: Any, kept: Any) -> None:
         with each(rows, T.parallel) as row:
@@ -131,7 +141,7 @@ def suppress(boxes: te.Tensor, order: te.Tensor, threshold: te.Tensor, most: Ext
             total, seen, rival = range(3)
 
             def corners(i: Expr) -> list[Expr]:
-                return [boxes[row // (rows // images), i, column] for column in range(4)]
+                return [boxes[row // (rows // images), i, column] for column in range(columns)]
 
             with each(most) as i:
                 kept[row, i] = to_tir(-1)
@@ -141,8 +151,8 @@ def suppress(boxes: te.Tensor, order: te.Tensor, threshold: te.Tensor, most: Ext
                 with when(box >= 0):
                     state[rival] = to_tir(0)
                     with T.While(state[rival] < state[total]):
-                        overlap = _overlap(corners(box), corners(kept[row, state[rival]]))
-                        step = tirx.Select(overlap > threshold[()], state[total] + 1, to_tir(1))
+                        pair = corners(box), corners(kept[row, state[rival]])
+                        step = tirx.Select(clash(*pair, threshold[()]), state[total] + 1, to_tir(1))
                         state[rival] = state[rival] + step
                     with when(state[rival] <= state[total]):
                         kept[row, state[total]] = box

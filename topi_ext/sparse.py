@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from tvm import te, tirx
-from tvm.tirx import Expr
 
+from topi_ext import sparse_layers
 from topi_ext.library import require_rank, require_same
 from tvmsched.errors import InputError, reason
 from tvmsched.runtime.devices import arrays
@@ -98,13 +98,7 @@ def _matmul(name: str, a: CSRPlaceholder, b: te.Tensor) -> te.Tensor:
         raise InputError(f"{name}: the matrix must be a sparse.placeholder, not {type(a).__name__}")
     require_same(f"{name}: the inner sizes", a.shape[1], b.shape[0])
     require_same(f"{name}: the dtypes", a.dtype, str(b.dtype))
-
-    def element(row: Expr, *column: Expr) -> Expr:
-        start = a.indptr(row)
-        k = te.reduce_axis((0, a.indptr(row + 1) - start), "k")
-        return te.sum(a.data(start + k) * b(a.indices(start + k), *column), axis=k)
-
-    return te.compute((a.shape[0], *list(b.shape)[1:]), element, name)
+    return sparse_layers.matmul(a.data, a.indices, a.indptr, b, name)
 
 
 def spmv(a: CSRPlaceholder, x: te.Tensor) -> te.Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tvmsched.builder.shapes import Shape, numpy_name, tensor_shape
 from tvmsched.errors import ModelError
-from tvmsched.frontends.ops import maths, nn  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops import definitions  # noqa: F401  (it fills the table)
 from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, flattened, ints
 from tvmsched.frontends.ops.transform import shaped
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmsched.errors import ModelError
-from tvmsched.frontends.relay.expr import TensorType, dtype_name
+from tvmsched.frontends.relay.types import TensorType, dtype_name
 
 _DTYPES = {"pred": "bool"} | {
     f"{letter}{bits}": f"{name}{bits}"
@@ -55,7 +55,7 @@ def mkshape(dtype: Any, dims: Sequence[int]) -> Shape:
     `dtype` is XLA's name, such as "f32", "s32" or "pred", or a type of NumPy's or PyTorch's.
     """
     checked = TensorType(dims, numpy_name(dtype))
-    return Shape(_NAMES[checked.dtype], checked.shape)
+    return Shape(_NAMES[checked.dtype], checked.concrete_shape)
 
 
 def tensor_shape(tensor: Any) -> Shape:

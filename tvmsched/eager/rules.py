@@ -13,7 +13,7 @@ import numpy as np
 from tvmsched.eager.kernels import Primitive
 from tvmsched.eager.storage import Kind
 from tvmsched.errors import BadIndexError, InputError, reason
-from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops import definitions, maths, transform  # noqa: F401  (it fills the table)
 from tvmsched.frontends.ops.table import OPERATORS, Tensor, Writer, ints
 from tvmsched.runtime.plan import OUT_OF_RANGE, Shape, is_cpu
 

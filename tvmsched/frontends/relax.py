@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tvmsched.errors import Error, ModelError, UnsupportedError, reason
-from tvmsched.frontends.ops import maths, nn  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops import definitions  # noqa: F401  (it fills the table)
 from tvmsched.frontends.ops.table import OPERATORS, Tensor, flattened, ints
 from tvmsched.frontends.ops.transform import shaped
 from tvmsched.frontends.ops.writer import Writer
@@ -30,6 +30,7 @@ _SAME = """
     nn.conv2d_transpose nn.conv3d nn.gelu nn.log_softmax nn.relu nn.softmax
 """
 _RENAMED = {"astype": "cast", "concat": "concatenate", "permute_dims": "transpose"}
+_POOLS = ["nn.adaptive_avg_pool2d", *(f"nn.{x}_pool{n}d" for x in ("avg", "max") for n in "123")]
 _RENAMED |= {"nn.leakyrelu": "nn.leaky_relu"}
 
 
@@ -66,7 +67,7 @@ def _slice(g: Writer, x: Tensor, axes: Any, *bounds: Any, assume_inbound: bool) 
 
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **{name: OPERATORS[_RENAMED.get(name, name)] for name in (*_SAME.split(), *_RENAMED)},
-    **{name: _pool(name) for name in OPERATORS if "pool" in name and "global" not in name},
+    **{name: _pool(name) for name in _POOLS},
     "expand_dims": lambda g, x, axis: g.Unsqueeze(x, ints(axis)),
     "flatten": lambda g, x: shaped(g, x, [-1]),
     "full": lambda g, shape, value, dtype: OPERATORS["full"](g, value, shape, dtype),

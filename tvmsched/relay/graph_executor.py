@@ -21,7 +21,7 @@ from tvmsched.runtime import devices
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
 from tvmsched.runtime.devices.machine import Threads
-from tvmsched.runtime.formats.saved import Request
+from tvmsched.runtime.formats.saved import Request, Source
 from tvmsched.runtime.plan import HOST, signature
 
 __all__ = ["GraphModule", "create"]
@@ -65,7 +65,19 @@ def build(
     """
     function = as_function(func)
     bound = export.bound_params(function, params or {})
-    source = export.to_source(function, bound)
+    module = compiled(export.to_source(function, bound), target, fallback_device, fallback, threads)
+    module._params = {var.name_hint: value for var, value in bound.items()}
+    return module
+
+
+def compiled(
+    source: Source,
+    target: Any,
+    fallback_device: Any,
+    fallback: Any = "cpu",
+    threads: Threads = None,
+) -> GraphModule:
+    """Compile a source, whose pins are annotations, with the arguments of `build`."""
     if isinstance(target, Mapping) and "kind" not in target:
         chosen = {devices.device(name): device_for(each) for name, each in target.items()}
     else:
@@ -93,10 +105,7 @@ def build(
     pins = tuple((name, resolve(device)) for name, device in source.request.pins)
     rest = [("*", resolve(default))] * bool(source.nodes)
     source = replace(source, request=Request(pins=(*rest, *pins)))
-    model = api.prepare(source, (), None, threads, fallback=fallback)
-    module = GraphModule(model)
-    module._params = {var.name_hint: value for var, value in bound.items()}
-    return module
+    return GraphModule(api.prepare(source, (), None, threads, fallback=fallback))
 
 
 class GraphModule:
@@ -141,7 +150,10 @@ class GraphModule:
             spec = self._spec(name)
             checked = arrays.to_numpy(arguments.as_input(spec, array))
             signature.check_shapes([spec], [checked.shape])
-            self._inputs[spec.name] = checked.copy()
+            if spec.name in self._inputs and self._inputs[spec.name].shape == checked.shape:
+                self._inputs[spec.name][...] = checked  # new memory is slow to touch
+            else:
+                self._inputs[spec.name] = checked.copy()
 
     def get_input(self, key: str | int) -> arrays.Array:
         if (name := self._spec(key).name) not in self._inputs:

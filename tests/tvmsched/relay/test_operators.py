@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tvmsched as ts
 from tests.nets import assert_close
 from tvmsched import relay
-from tvmsched.frontends.ops.table import OPERATORS
+from tvmsched.frontends.relay import operators
 from tvmsched.relay import nn
 
 _rng = np.random.default_rng(0)
@@ -29,6 +29,7 @@ P, Q = A > 0, B > 0
 HALVES = np.float32([-2.5, -0.5, 0.49999997, 0.5, 1.5, 2.5, np.inf, np.nan])
 VECTORS = [_random(4), _random(4), _random(4), _random(4) ** 2 + 0.5]
 CASES = {}
+OPERATORS = [*operators.__all__, *(f"nn.{name}" for name in nn.__all__)]
 
 
 def case(name, operands, expected, **attributes):

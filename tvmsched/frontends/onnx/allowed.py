@@ -228,6 +228,7 @@ DOMAIN = "tvmsched"
 OWN = (
     *("Attend", "Descend", "Fold", "Gradient", "Require", "ResizeTo", "SequenceJoin"),
     *("Maths", "Matrix", "Recurrence", "Running", "Search"),
+    *("Late", "Library", "Padded"),
     *("CachedAttention", "PackedGather", "PackedMatMul", "UpdateCache"),
     # These are in ONNX too, but only in its newest opsets.
     *("Expm1", "Log1p"),

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,13 @@ class Item(NamedTuple):
     opset: int
     caller: Origin | None = None
     """The node is part of this one's definition, and counts as it in pins and in messages."""
+
+
+WRITTEN_LATE: dict[str, Callable[[Importer, Item], list[Item]]] = {}
+"""These operators write their own nodes into an importer, and return those that are left to take.
+
+Such a node's attribute `known` lists the inputs whose values it needs.
+"""
 
 
 class Importer:
@@ -136,7 +143,10 @@ class Importer:
             and body.applies(self.node(item))
         ):
             return self._expand(item)
-        needed = (x for i, x in enumerate(proto.input) if x and i in PARAMETERS.get(operator, ()))
+        known = PARAMETERS.get(operator, ())
+        if operator in WRITTEN_LATE:
+            known = [i for each in proto.attribute if each.name == "known" for i in each.ints]
+        needed = (x for i, x in enumerate(proto.input) if x and i in known)
         unknown = {x for x in needed if x not in self._awaited and self.elements(x) is None}
         self.wanted |= unknown
         if self.awaits(reads):
@@ -144,6 +154,8 @@ class Importer:
         self.fed_by |= dict.fromkeys(proto.output, self.sources(reads))
         if unknown:
             return self._defer(item, self.waiting)
+        if operator in WRITTEN_LATE:
+            return WRITTEN_LATE[operator](self, item)
         if operator == "Loop":
             return self._defer(item, self.loops)
         if operator == "If":

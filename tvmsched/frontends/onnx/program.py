@@ -38,6 +38,8 @@ def to_graph(source: Source, call: CallSignature, *, is_general: bool = False) -
         operands = [Operand(x.name, x.dtype, x.shape, None, (x.name,)) for x in specs]
         if call.elements:
             operands[-1] = operands[-1]._replace(elements=(None,) * len(call.elements))
+    if source.language == "relay":
+        from tvmsched.frontends.ops import late  # noqa: F401  (it registers its operator)
     spelled = [x for x in source.nodes if source.language == "relay" or x.operator == "Scan"]
     importer = state.StateImporter(spelled, source.state)
     inputs, pattern = _bind(importer, operands, call, _Numbers(is_general))

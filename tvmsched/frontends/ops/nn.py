@@ -1,16 +1,25 @@
-"""This module defines neural networks' layers for inference. A layout is a word such as "NHWC"."""
+"""This module defines neural networks' layers for inference, but for those with windows."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tvmsched.errors import ModelError
-from tvmsched.frontends.ops.table import Tensor, Writer, ints, listed, operator
-from tvmsched.frontends.ops.transform import shaped
+from tvmsched.frontends.ops.table import (
+    OPERATORS,
+    Tensor,
+    Writer,
+    as_scalar,
+    ints,
+    library,
+    one_of,
+    operator,
+    widened,
+)
+from tvmsched.frontends.ops.transform import counting, cut, shaped
 
 operator("nn.relu")(lambda g, data: g.Relu(data))
 operator("nn.gelu")(lambda g, data: g.Gelu(data))
@@ -18,17 +27,20 @@ operator("nn.dropout")(lambda g, data, rate=0.5: g.Identity(data))
 operator("nn.softmax")(lambda g, data, axis=-1: g.Softmax(data, axis=axis))
 operator("nn.log_softmax")(lambda g, data, axis=-1: g.LogSoftmax(data, axis=axis))
 operator("nn.batch_flatten")(lambda g, data: g.Flatten(data, axis=1))
+operator("nn.dropout_raw", results=2)(
+    lambda g, data, rate=0.5: [g.Identity(data), OPERATORS["ones_like"](g, data)]
+)
 operator("nn.leaky_relu")(lambda g, data, alpha=0.01: g.LeakyRelu(data, alpha=float(alpha)))
 
 
 def _along(g: Writer, vector: Tensor, data: Tensor, axis: int) -> Tensor:
     """Shape a vector with a number for each position on `axis` to broadcast against `data`."""
     at = data.axis(axis)
-    _require(g, vector, [data.shape[at]], data)
+    require_shape(g, vector, [data.shape[at]], data)
     return shaped(g, vector, [data.shape[at], *[1] * (data.rank - at - 1)])
 
 
-def _require(g: Writer, weight: Tensor, shape: list[Any], data: Tensor) -> None:
+def require_shape(g: Writer, weight: Tensor, shape: list[Any], data: Tensor) -> None:
     """Check a weight against `shape`, where None allows any size. An unshaped weight takes it."""
     g.declare(weight, shape, data.dtype)
     pairs = zip(shape, weight.shape, strict=False)
@@ -38,15 +50,26 @@ def _require(g: Writer, weight: Tensor, shape: list[Any], data: Tensor) -> None:
 
 
 operator("nn.bias_add", 2)(lambda g, data, bias, axis=1: g.Add(data, _along(g, bias, data, axis)))
-operator("nn.prelu", 2)(lambda g, data, alpha, axis=1: g.PRelu(data, _along(g, alpha, data, axis)))
+
+
+@operator("nn.prelu", 2)
+def prelu(g: Writer, data: Tensor, alpha: Tensor, axis: int = 1) -> Tensor:
+    return g.PRelu(data, alpha if alpha.known_shape == (1,) else _along(g, alpha, data, axis))
+
+
+def is_of_bytes(a: Tensor, b: Tensor, dtype: Any) -> bool:
+    """Return whether a product takes bytes and gives int32, which CPUs have instructions for."""
+    return {a.dtype, b.dtype} <= {"int8", "uint8"} and dtype == "int32"
 
 
 def _matmul(g: Writer, a: Tensor, b: Tensor, transposed: tuple[bool, bool], dtype: Any) -> Tensor:
     operands = []
     for x, turned in zip((a, b), transposed, strict=True):
         order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
-        operands.append(g.cast(g.Transpose(x, perm=order) if turned else x, dtype))
-    return g.MatMul(*operands)
+        operands.append(g.Transpose(x, perm=order) if turned else x)
+    if is_of_bytes(a, b, dtype):
+        return g.MatMulInteger(*operands)
+    return g.MatMul(*(g.cast(x, dtype) for x in operands))
 
 
 @operator("nn.dense", 2)
@@ -54,15 +77,25 @@ def dense(
     g: Writer, data: Tensor, weight: Tensor, units: int | None = None, out_dtype: Any = None
 ) -> Tensor:
     """Compute `data @ weight.T`."""
-    _require(g, weight, [units, data.shape[data.axis(-1)]], data)
+    require_shape(g, weight, [units, data.shape[data.axis(-1)]], data)
     return _matmul(g, data, weight, (False, True), out_dtype)
 
 
 @operator("nn.matmul", 2)
 def matmul(
-    g: Writer, a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False
+    g: Writer,
+    a: Tensor,
+    b: Tensor,
+    *,
+    units: int | None = None,
+    out_dtype: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
 ) -> Tensor:
-    return _matmul(g, a, b, (transpose_a, transpose_b), None)
+    if units is not None:
+        due = [a.shape[a.axis(-2 if transpose_a else -1)], units]
+        require_shape(g, b, due[:: -1 if transpose_b else 1], a)
+    return _matmul(g, a, b, (transpose_a, transpose_b), out_dtype)
 
 
 @operator("nn.batch_matmul", 2)
@@ -77,155 +110,75 @@ def batch_matmul(
     return _matmul(g, a, b, (transpose_a, transpose_b), out_dtype)
 
 
-def _relaid(g: Writer, x: Tensor, old: str, new: str) -> Tensor:
-    if sorted(old) != sorted(new) or x.rank != len(old):
-        raise ModelError(f"{x.shape} in the layout {old} is not an order of {new}")
-    return x if old == new else g.Transpose(x, perm=list(map(old.index, new)))
+def bit_planes(g: Writer, data: Tensor, bits: int, signed: bool = False) -> Tensor:
+    """Return the low `bits` of integers as int32. If `signed`, a bit of 0 counts as -1."""
+    low = g.BitwiseAnd(g.cast(data, "int32"), (1 << bits) - 1)
+    return g.Sub(g.Add(low, low), (1 << bits) - 1) if signed else low
 
 
-def _window(rank: int, strides: Any, padding: Any, dilation: Any) -> dict[str, list[int]]:
-    """Return ONNX's attributes for a sliding window.
-
-    `padding` is one number, one for each axis, or all those before and then all those after.
-    """
-    pads = listed(padding, rank)
-    window = {"strides": listed(strides, rank), "dilations": listed(dilation, rank)}
-    return window | {"pads": pads * 2 if len(pads) == rank else pads}
-
-
-def _convolution(name: str, space: str, *, transposed: bool = False) -> None:
-    rank, usual, filters = len(space), "NC" + space, ("IO" if transposed else "OI") + space
-
-    def definition(
-        g: Writer,
-        data: Tensor,
-        weight: Tensor,
-        strides: Any = (1,) * rank,
-        padding: Any = (0,) * rank,
-        dilation: Any = (1,) * rank,
-        groups: int = 1,
-        channels: int | None = None,
-        kernel_size: Any = None,
-        data_layout: str = usual,
-        kernel_layout: str = filters,
-        out_layout: str = "",
-        out_dtype: Any = None,
-        *,
-        output_padding: Any = 0,
-    ) -> Tensor:
-        x = _relaid(g, data, data_layout, usual)
-        outer, inner = (x.shape[1], channels) if transposed else (channels, x.shape[1])
-        due = outer, inner and inner // groups, *listed(kernel_size, rank)
-        if sorted(kernel_layout) != sorted(filters) or len(due) != len(filters):
-            raise ModelError(f"it needs an order of {filters}, and {rank} kernel sizes")
-        _require(g, weight, [due[filters.index(axis)] for axis in kernel_layout], data)
-        operands = (
-            g.cast(each, out_dtype) for each in (x, _relaid(g, weight, kernel_layout, filters))
-        )
-        window = _window(rank, strides, padding, dilation)
-        if any(listed(output_padding)):
-            window["output_padding"] = listed(output_padding, rank)
-        result = (g.ConvTranspose if transposed else g.Conv)(*operands, group=groups, **window)
-        return _relaid(g, result, usual, out_layout or data_layout)
-
-    operator(name, 2)(definition)
-
-
-_convolution("nn.conv1d", "W")
-_convolution("nn.conv2d", "HW")
-_convolution("nn.conv3d", "DHW")
-_convolution("nn.conv2d_transpose", "HW", transposed=True)
-
-
-def _pool(name: str, onnx: str, space: str) -> None:
-    rank, usual = len(space), "NC" + space
-
-    def definition(
-        g: Writer,
-        data: Tensor,
-        pool_size: Any = (1,) * rank,
-        strides: Any = (1,) * rank,
-        *,
-        dilation: Any = (1,) * rank,
-        padding: Any = (0,) * rank,
-        layout: str = usual,
-        ceil_mode: bool = False,
-        count_include_pad: bool = False,
-    ) -> Tensor:
-        options: dict[str, Any] = _window(rank, strides, padding, dilation)
-        options |= {"kernel_shape": listed(pool_size, rank), "ceil_mode": int(ceil_mode)}
-        options |= {"count_include_pad": 1} if count_include_pad else {}
-        pooled = getattr(g, onnx)(_relaid(g, data, layout, usual), **options)
-        return _relaid(g, pooled, usual, layout)
-
-    operator(name)(definition)
-
-
-for _space in ("W", "HW", "DHW"):
-    _pool(f"nn.max_pool{len(_space)}d", "MaxPool", _space)
-    _pool(f"nn.avg_pool{len(_space)}d", "AveragePool", _space)
-
-
-def _on_images(g: Writer, data: Tensor, layout: str, layer: Callable[[Tensor], Tensor]) -> Tensor:
-    return _relaid(g, layer(_relaid(g, data, layout, "NCHW")), "NCHW", layout)
-
-
-operator("nn.global_avg_pool2d")(
-    lambda g, data, layout="NCHW": _on_images(g, data, layout, g.GlobalAveragePool)
-)
-operator("nn.global_max_pool2d")(
-    lambda g, data, layout="NCHW": _on_images(g, data, layout, g.GlobalMaxPool)
-)
-
-
-@operator("nn.adaptive_avg_pool2d")
-def adaptive_avg_pool2d(g: Writer, data: Tensor, output_size: Any, layout: str = "NCHW") -> Tensor:
-    """Average each image down to `output_size`, whose sizes must divide the input's."""
-
-    def layer(x: Tensor) -> Tensor:
-        pairs = list(zip(x.shape[2:], listed(output_size, 2), strict=True))
-        if any(size % parts for size, parts in pairs):
-            raise ModelError(f"the output size {output_size} must divide {x.shape[2:]}")
-        window = [size // parts for size, parts in pairs]
-        return g.AveragePool(x, kernel_shape=window, strides=window)
-
-    return _on_images(g, data, layout, layer)
-
-
-@operator("nn.upsampling")
-def upsampling(
+@operator("nn.bitserial_dense", 2)
+def bitserial_dense(
     g: Writer,
     data: Tensor,
-    scale_h: float = 1,
-    scale_w: float = 1,
-    layout: str = "NCHW",
-    method: str = "nearest_neighbor",
-    align_corners: bool = False,
+    weight: Tensor,
+    units: int | None = None,
+    data_bits: int = 1,
+    weight_bits: int = 1,
+    pack_dtype: str = "uint32",
+    out_dtype: str = "int16",
+    unipolar: bool = True,
 ) -> Tensor:
-    modes = {"nearest_neighbor": "nearest", "bilinear": "linear"}
-    if method not in modes:
-        raise ModelError(f"the method is {' or '.join(modes)}, not {method!r}")
-
-    def layer(x: Tensor) -> Tensor:
-        scaled = (n * scale for n, scale in zip(x.shape[2:], (scale_h, scale_w), strict=True))
-        sizes = ints([*x.shape[:2], *(math.floor(n + 0.5) for n in scaled)])
-        return g.Resize(
-            *(x, None, None, sizes),
-            mode=modes[method],
-            coordinate_transformation_mode="align_corners" if align_corners else "asymmetric",
-            nearest_mode="round_prefer_ceil" if align_corners else "floor",
-        )
-
-    return _on_images(g, data, layout, layer)
+    factors = bit_planes(g, data, data_bits), bit_planes(g, weight, weight_bits, unipolar)
+    return g.cast(dense(g, *factors, units), out_dtype)
 
 
-@operator("nn.pad")
+@operator("nn.bitpack")
+def bitpack(
+    g: Writer,
+    data: Tensor,
+    bits: int = 1,
+    pack_axis: int = 1,
+    bit_axis: int = 2,
+    pack_type: str = "uint32",
+    name: str = "BitPack",
+) -> Tensor:
+    """Pack each of the low `bits` along an axis into words, with a new axis for the bits."""
+    axes = {"pack_axis": pack_axis, "bit_axis": bit_axis}
+    return library(g, "bitpack", data, bits=bits, pack_type=pack_type, **axes)
+
+
+@operator("nn.pad", either="pad_value")
 def pad(
-    g: Writer, data: Tensor, pad_width: Any, pad_value: float = 0, pad_mode: str = "constant"
+    g: Writer, data: Tensor, pad_width: Any, pad_value: Any = 0, pad_mode: str = "constant"
 ) -> Tensor:
     """Pad each axis by its pair in `pad_width`. The mode is constant, edge or reflect."""
     before, after = zip(*pad_width, strict=True)
-    return g.Pad(data, ints(before + after), pad_value, mode=pad_mode)
+    return g.Pad(data, ints(before + after), as_scalar(g, pad_value, data.dtype), mode=pad_mode)
+
+
+@operator("nn.mirror_pad")
+def mirror_pad(g: Writer, data: Tensor, pad_width: Any, mode: str = "SYMMETRIC") -> Tensor:
+    """Pad with the mirror image, which repeats the edge if it is SYMMETRIC and not if REFLECT."""
+    if one_of("mode", mode, ("SYMMETRIC", "REFLECT")) == "REFLECT":
+        return pad(g, data, pad_width, 0, "reflect")
+    for axis, (size, (before, after)) in enumerate(zip(data.shape, pad_width, strict=True)):
+        if before or after:
+            places = g.Mod(g.Sub(counting(g, before + size + after), before), 2 * size)
+            data = g.Gather(data, g.Min(places, g.Sub(2 * size - 1, places)), axis=axis)
+    return data
+
+
+operator("nn.dilate")(
+    lambda g, data, strides, dilation_value=0.0: library(
+        g, "dilate", data, strides=strides, dilation_value=dilation_value
+    )
+)
+
+
+@operator("nn.fifo_buffer", 2)
+def fifo_buffer(g: Writer, data: Tensor, buffer: Tensor, axis: int) -> Tensor:
+    """Return `buffer` with `data` pushed in at its end, and as much dropped from its start."""
+    return cut(g, g.Concat(buffer, data, axis=axis), axis, data.shape[data.axis(axis)], None)
 
 
 def _affine(
@@ -234,7 +187,7 @@ def _affine(
     """Check and return gamma, beta and any more vectors, making neutral those turned off."""
     size = data.shape[data.axis(axis)]
     for each in given:
-        _require(g, each, [size], data)
+        require_shape(g, each, [size], data)
     gamma = given[0] if scale else g.constant(np.ones(size, data.dtype))
     return [gamma, given[1] if center else g.constant(np.zeros(size, data.dtype)), *given[2:]]
 
@@ -249,7 +202,7 @@ def _with_axis_at(
     return g.Transpose(layer(g.Transpose(data, perm=order)), perm=order)
 
 
-@operator("nn.batch_norm", 5)
+@operator("nn.batch_norm", 5, results=3)
 def batch_norm(
     g: Writer,
     data: Tensor,
@@ -287,3 +240,96 @@ def layer_norm(
     return _with_axis_at(
         g, data, axis, -1, lambda x: g.LayerNormalization(x, *vectors, epsilon=float(epsilon))
     )
+
+
+@operator("nn.instance_norm", 3)
+def instance_norm(
+    g: Writer,
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
+    """Normalise over all axes but the first and `axis`."""
+    channels = data.shape[data.axis(axis)]
+    return group_norm(g, data, gamma, beta, channels, axis, epsilon, center, scale)
+
+
+@operator("nn.group_norm", 3)
+def group_norm(
+    g: Writer,
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    num_groups: int,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
+    vectors = _affine(g, data, axis, (gamma, beta), scale, center)
+    options = {"num_groups": int(num_groups), "epsilon": float(epsilon)}
+    return _with_axis_at(g, data, axis, 1, lambda x: g.GroupNormalization(x, *vectors, **options))
+
+
+@operator("nn.lrn")
+def lrn(
+    g: Writer,
+    data: Tensor,
+    size: int = 5,
+    axis: int = 1,
+    bias: float = 2,
+    alpha: float = 1e-5,
+    beta: float = 0.75,
+) -> Tensor:
+    options = {"size": size, "bias": float(bias), "alpha": float(alpha), "beta": float(beta)}
+    return _with_axis_at(g, data, axis, 1, lambda x: g.LRN(x, **options))
+
+
+@operator("nn.l2_normalize")
+def l2_normalize(g: Writer, data: Tensor, eps: float, axis: Any = None) -> Tensor:
+    """Divide by the root of the sum of squares, or of `eps` if that is larger."""
+    x = widened(g, data)
+    squares = OPERATORS["sum"](g, g.Mul(x, x), axis, True)
+    return g.cast(g.Div(x, g.Sqrt(g.Max(squares, eps))), data.dtype)
+
+
+@operator("nn.cross_entropy_with_logits", 2)
+def cross_entropy_with_logits(g: Writer, predictions: Tensor, targets: Tensor) -> Tensor:
+    """Return the mean over rows of the cross entropy, given the logarithms of probabilities."""
+    if predictions.rank != 2 or predictions.shape != targets.shape:
+        raise ModelError(
+            f"it takes matrices of one shape, not {predictions.shape}, {targets.shape}"
+        )
+    return g.Div(g.ReduceSum(g.Mul(predictions, targets), keepdims=0), -predictions.shape[0])
+
+
+operator("nn.cross_entropy", 2)(
+    lambda g, predictions, targets: cross_entropy_with_logits(g, g.Log(predictions), targets)
+)
+
+
+@operator("nn.nll_loss", 3)
+def nll_loss(
+    g: Writer,
+    predictions: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+) -> Tensor:
+    if predictions.rank == 1:
+        loss = nll_loss(
+            g,
+            *(g.Unsqueeze(x, ints(0)) for x in (predictions, targets)),
+            weights,
+            reduction,
+            ignore_index,
+        )
+        return shaped(g, loss, [])
+    options = {"reduction": one_of("reduction", reduction, ("mean", "sum", "none"))}
+    given = predictions, g.cast(targets, "int64"), weights
+    return g.NegativeLogLikelihoodLoss(*given, ignore_index=ignore_index, **options)

@@ -13,18 +13,19 @@ import onnx
 from onnx import helper
 from tvm import relax
 
+from topi_ext import sizes
 from tvmsched.codegen import cache
 from tvmsched.errors import ModelError
 from tvmsched.frontends.onnx import importer, reader, support
 from tvmsched.frontends.onnx.node import constant
-from tvmsched.graph.graph import dtype_of, shape_of
+from tvmsched.graph.graph import dtype_of, shape_of, tensor_type
 from tvmsched.runtime.devices.arrays import as_dtype
 from tvmsched.runtime.formats.saved import Request, Source
 from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import Origin
 from tvmsched.runtime.plan.signature import Dimension
 
-_OPSET = 21
+OPSET = 21
 
 
 @dataclass(eq=False)
@@ -33,10 +34,12 @@ class Tensor:
 
     name: str
     dtype: str
-    known_shape: tuple[int, ...] | None
+    known_shape: tuple[Any, ...] | None
+    is_late: bool = False
+    """Its shape or its value waits for a call, so what reads it is written by `late`."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Any, ...]:
         if self.known_shape is None:
             raise ModelError(f"the variable {self.name!r} has no shape: give it shape=")
         return self.known_shape
@@ -58,8 +61,9 @@ class Writer:
     A number among a node's operands takes the dtype of a tensor among them.
     """
 
-    def __init__(self) -> None:
-        self._importer = importer.Importer()
+    def __init__(self, into: importer.Importer | None = None, scope: str = "") -> None:
+        """If given an importer, the writer adds to what that holds, with names in `scope`."""
+        self._importer, self._scope = into or importer.Importer(), scope
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, np.ndarray] = {}
         self._taken: set[str] = set()
@@ -68,7 +72,9 @@ class Writer:
 
     def fresh(self, hint: str) -> str:
         numbers = itertools.count(1 if hint else len(self._taken))
-        names = itertools.chain([hint] * bool(hint), (f"{hint or '%'}_{i}" for i in numbers))
+        names = itertools.chain(
+            [hint] * bool(hint), (f"{hint or self._scope + '%'}_{i}" for i in numbers)
+        )
         self._taken.add(name := next(name for name in names if name not in self._taken))
         return name
 
@@ -76,7 +82,8 @@ class Writer:
         """Give a variable that has no shape the one that its use implies, if that is known."""
         if tensor.known_shape is None and None not in shape:
             tensor.known_shape, tensor.dtype = tuple(shape), dtype
-            self._importer.values[tensor.name] = relax.Var("x", relax.TensorType(shape, dtype))
+            if not tensor.is_late:
+                self._importer.values[tensor.name] = relax.Var("x", tensor_type(shape, dtype))
 
     def input(
         self, hint: str, shape: Sequence[int], dtype: str, example: np.ndarray | None = None
@@ -88,13 +95,21 @@ class Writer:
         return tensor
 
     def constant(self, array: np.ndarray) -> Tensor:
+        """Return a constant. An array of objects holds symbolic sizes, and becomes int64."""
+        if array.dtype == object:
+            name = self.fresh("")
+            self._importer.define(name, array, "int64", Origin(self.name, "Shape"))
+            return Tensor(name, "int64", array.shape)
         tensor = self.input("", array.shape, array.dtype.name)
-        if reader.is_small(tensor.dtype, array.shape):
+        if self._scope or reader.is_small(tensor.dtype, array.shape):
             self._importer.values[tensor.name] = constant(array)
         self._constants[tensor.name] = array
         return tensor
 
     def scalar(self, value: Any, dtype: str) -> Tensor:
+        if isinstance(value := sizes.current(value), sizes.Size):
+            (held := np.empty((), object))[()] = value
+            return self.cast(self.constant(held), dtype)
         with np.errstate(all="ignore"):
             array = np.array(value).astype(dtype)
         if array.dtype.kind != "f" and array != value:
@@ -124,13 +139,27 @@ class Writer:
         inputs, domain = [x.name if x else "" for x in operands], support.domain_of(operator)
         node = helper.make_node(operator, inputs, names, self.name, None, domain, **attributes)
         with locks.TVM.held():
-            self._importer.convert([importer.Item(node, _OPSET)])
+            self._importer.convert([importer.Item(node, OPSET)])
             values = list(map(self._importer.value, names))
         self._nodes.append(node)
         made = [Tensor(n, dtype_of(x), shape_of(x)) for n, x in zip(names, values, strict=True)]
         if wide and made[0].dtype == wide and not operator.startswith("Arg"):
             made[0] = self.cast(made[0], dtypes[0])
         return made if outputs else made[0]
+
+    def unconverted(
+        self,
+        operator: str,
+        operands: Sequence[Tensor],
+        results: Sequence[Tensor],
+        **attributes: Any,
+    ) -> None:
+        """Add a node whose results' types the caller has worked out."""
+        inputs, outputs = ([x.name for x in each] for each in (operands, results))
+        domain = support.domain_of(operator)
+        self._nodes.append(
+            helper.make_node(operator, inputs, outputs, self.name, None, domain, **attributes)
+        )
 
     def _operand(self, operand: Any, dtype: str) -> Tensor | None:
         if isinstance(operand, list):
@@ -157,7 +186,7 @@ class Writer:
     def _model(
         self, inputs: Mapping[Tensor, Sequence[Dimension]], outputs: Mapping[Any, Tensor]
     ) -> onnx.ModelProto:
-        model = onnx.ModelProto(opset_import=[helper.make_opsetid("", _OPSET)])
+        model = onnx.ModelProto(opset_import=[helper.make_opsetid("", OPSET)])
         (graph := model.graph).node.extend(self._nodes)
         for x, shape in inputs.items():
             element = support.element_type(x.dtype)
@@ -180,7 +209,7 @@ class Writer:
     ) -> Source:
         """Return the model that has been written, as a Source.
 
-        A dimension in `inputs` may be symbolic if nothing that was written depends on it.
+        A dimension in `inputs` may be symbolic if only late calls depend on it.
         """
         model = self._model(inputs, {f"output_{i}": x for i, x in enumerate(outputs)})
         return replace(
@@ -197,7 +226,7 @@ def _wider(operator: str, dtype: str) -> str | None:
     """Return an integer type with the same answers, if ONNX lacks the operator for `dtype`."""
     if dtype.startswith("float") or support.domain_of(operator):
         return None
-    schema = onnx.defs.get_schema(operator, _OPSET)
+    schema = onnx.defs.get_schema(operator, OPSET)
     allowed = schema.inputs[0].types
     is_lacking = f"tensor({dtype})" not in allowed and "tensor(int64)" in allowed
     return "int64" if is_lacking else None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmsched.errors import UnsupportedError
-from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401  (they fill the table)
+from tvmsched.frontends.ops import definitions  # noqa: F401  (it fills the table)
 from tvmsched.frontends.ops.table import Tensor, Writer, ints
 
 Definition = Callable[..., Any]

@@ -1,1 +1,3 @@
-"""This package holds graphs written as Relay wrote them. `tvmsched.relay` is its public face."""
+"""This package is the front end for Relay's graphs."""
+
+from tvmsched.frontends.relay import inference  # noqa: F401  (it gives expressions their types)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from tvmsched.errors import ModelError
-from tvmsched.frontends.relay import expr
+from tvmsched.frontends.relay import expr, inlining
 from tvmsched.frontends.relay.expr import MARKERS, Call, Expr, Function, Tuple, TupleGetItem
 from tvmsched.runtime import devices
 from tvmsched.runtime.devices.base import Device
@@ -15,8 +16,8 @@ from tvmsched.runtime.devices.base import Device
 
 def on_device(data: Any, device: Any) -> Expr:
     """Put the operator that makes `data` on a device. Use the result, or list it in a Tuple."""
-    kind = expr.TupleCall if isinstance(data, Tuple | expr.TupleCall) else Call
-    return kind("on_device", [data], {"device": devices.device(device)})
+    size = len(data) if isinstance(data, Tuple | expr.TupleCall) else 0
+    return expr.call("on_device", [data], {"device": devices.device(device)}, size)
 
 
 def device_copy(data: Any, src_dev: Any, dst_dev: Any) -> Expr:
@@ -58,7 +59,7 @@ def devices_of(root: Expr) -> dict[Call, Device]:
     neighbours: defaultdict[Call, list[Call]] = defaultdict(list)
     spreading: list[tuple[Call, Device]] = []
     for call in (call for call in calls if call.op != "on_device"):
-        for maker in _makers(*call.args):
+        for maker in _makers(*call.operands):
             if call.op == "device_copy":
                 spreading.append((maker, call.attrs["src"]))
             elif maker.op == "device_copy":
@@ -78,7 +79,8 @@ def rewrite_annotated_ops(value: Expr, fallback_device: Any = "cpu") -> Any:
 
     Operators with no annotation go to `fallback_device`. Parameters and constants need no copy.
     """
-    fallback, found = devices.device(fallback_device), devices_of(expr.checked(value, "it"))
+    value, _ = inlining.inlined(expr.checked(value, "it"))
+    fallback, found = devices.device(fallback_device), devices_of(value)
     new: dict[Expr, Expr] = {}
     copies: dict[object, Expr] = {}
 
@@ -101,7 +103,8 @@ def rewrite_annotated_ops(value: Expr, fallback_device: Any = "cpu") -> Any:
         elif isinstance(node, Call):
             device = found.get(node, fallback)
             operands = [brought(each, device) for each in operands] if found else operands
-            new[node] = type(node)(node.op, operands, node.attrs, device if found else None)
+            new[node] = made = copy.copy(expr.rebuilt(node, operands))
+            made.device = device if found else None
         elif isinstance(node, TupleGetItem):
             (whole,) = operands
             is_written = isinstance(whole, Tuple) and 0 <= node.index < len(whole)

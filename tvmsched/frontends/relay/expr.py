@@ -1,66 +1,25 @@
-"""This module holds Relay's expressions and their types, and prints and type-checks them.
-
-A value that is used twice is one object.
-"""
+"""This module holds Relay's expressions, and prints them. A value used twice is one object."""
 
 from __future__ import annotations
 
+import copy
+import json
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from tvmsched.errors import Error, ModelError, reason
+from tvmsched.errors import ModelError
+from tvmsched.frontends.relay.types import Fixed, dtype_name
+from tvmsched.frontends.relay.types import FuncType as FuncType
+from tvmsched.frontends.relay.types import TensorType as TensorType
+from tvmsched.frontends.relay.types import TupleType as TupleType
 from tvmsched.runtime.devices import arrays
 from tvmsched.runtime.devices.base import Device
 
-if TYPE_CHECKING:
-    from tvmsched.frontends.ops.writer import Writer
-
-E = TypeVar("E", bound="Expr")
 MARKERS = ("on_device", "device_copy")
 """These operators only say where values lie, and compute nothing."""
-
-
-def dtype_name(dtype: Any) -> str:
-    return arrays.as_dtype(dtype).name
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class TensorType:
-    shape: tuple[int, ...]
-    dtype: str
-
-    def __init__(self, shape: Any, dtype: Any = "float32") -> None:
-        try:
-            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-        except TypeError:
-            sizes = (-1,)
-        if min(sizes, default=0) < 0:
-            raise ModelError(f"a shape is made of sizes that are known, not {shape!r}")
-        vars(self).update(shape=sizes, dtype=dtype_name(dtype))
-
-    def __repr__(self) -> str:
-        return f"Tensor[({', '.join(map(str, self.shape))}), {self.dtype}]"
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class TupleType:
-    fields: tuple[Any, ...]
-
-    def __init__(self, fields: Iterable[Any]) -> None:
-        vars(self).update(fields=tuple(fields))
-
-    def __repr__(self) -> str:
-        return f"({', '.join(map(str, self.fields))})"
-
-
-@dataclass(frozen=True)
-class FuncType:
-    arg_types: tuple[TensorType, ...]
-    ret_type: TensorType | TupleType
 
 
 def _binary(name: str, *, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -72,7 +31,9 @@ def _binary(name: str, *, reflected: bool = False) -> Callable[[Expr, Any], Expr
 
 class Expr:
     operands: tuple[Expr, ...] = ()
+    span: Any = None
     _type: Any = None
+    _infer: ClassVar[Callable[[Any], object]]
     __array_ufunc__ = None  # so that `array + expr` comes here
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
@@ -106,22 +67,50 @@ class Expr:
     @property
     def checked_type(self) -> Any:
         if self._type is None:
-            infer_type(self)
+            Expr._infer(self)
         return self._type
 
     def __repr__(self) -> str:
         return _to_text(self)
 
-    astext = __repr__
+    def astext(self, show_meta_data: bool = False, annotate: Any = None) -> str:
+        """Return Relay's text. A constant shows only its type, whatever the arguments."""
+        return _to_text(self)
 
 
 class Var(Expr):
-    def __init__(self, name_hint: str, type_annotation: TensorType | None = None) -> None:
+    def __init__(self, name_hint: str, type_annotation: Any = None) -> None:
         if not isinstance(name_hint, str) or not name_hint:
             raise ModelError(f"a variable's name is text, not {name_hint!r}")
-        if not isinstance(type_annotation, TensorType | None):
+        if not isinstance(type_annotation, TensorType | TupleType | None):
             raise ModelError(f"the type of {name_hint!r} must be a TensorType: or give shape=")
         self.name_hint, self.type_annotation = name_hint, type_annotation
+
+
+class Applicable(Expr):
+    """Such an expression may be a function. Others can't be called, lest TVM take them for one."""
+
+    def __call__(self, *args: Any) -> Expr:
+        return Call(self, args)
+
+
+class GlobalVar(Applicable):
+    """A GlobalVar names a function of a module."""
+
+    def __init__(self, name_hint: str) -> None:
+        self.name_hint = name_hint
+
+
+class _Data(np.ndarray):
+    """A constant's array is NumPy's, and also answers as a device's array does."""
+
+    def numpy(self) -> np.ndarray:
+        return np.array(self)
+
+    asnumpy = numpy
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
 
 
 class Constant(Expr):
@@ -132,7 +121,7 @@ class Constant(Expr):
 
     def __init__(self, data: Any, *, is_loose: bool = False) -> None:
         values = arrays.to_numpy(data)
-        self.data = np.array(values, dtype_name(values.dtype), order="C")
+        self.data = np.array(values, dtype_name(values.dtype), order="C").view(_Data)
         self.data.flags.writeable, self.is_loose = False, is_loose
 
 
@@ -144,34 +133,61 @@ class Op(str):
         return str(self)
 
 
+class _Attributes(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the call has no attribute {name!r}, but: {', '.join(self)}")
+        return self[name]
+
+
 class Call(Expr):
+    """A Call applies an operator, or a function. An operator's attribute may be an expression."""
+
+    type_args: tuple[Any, ...] = ()
+
     def __init__(
         self,
-        op: str,
+        op: Any,
         args: Iterable[Any],
         attrs: Mapping[str, Any] | None = None,
         device: Device | None = None,
     ) -> None:
-        self.op, self.attrs = Op(op), dict(attrs or {})
-        self.args = self.operands = tuple(map(as_expr, args))
+        self.op: Any = op if isinstance(op, Expr) else Op(op)
+        self.attrs = _Attributes(attrs or {})
+        is_applied = isinstance(op, Expr)
+        self.args = tuple(x if is_applied and isinstance(x, Function) else as_expr(x) for x in args)
+        self.operands = (*self.args, *self.computed.values(), *[op] * is_applied)
         self.device = device
         """`rewrite_annotated_ops` put the call here. This is no part of the graph's structure."""
 
+    @property
+    def computed(self) -> dict[str, Expr]:
+        """Return the attributes that are expressions."""
+        return {key: value for key, value in self.attrs.items() if isinstance(value, Expr)}
+
 
 class TupleCall(Call):
-    """A TupleCall is a call with several results, which can be indexed and unpacked."""
+    """A TupleCall is a call with `size` results, which can be indexed and unpacked."""
+
+    size = 0
 
     def __len__(self) -> int:
-        if self.op == "on_device":
-            return len(self.args[0])  # type: ignore[arg-type]
-        parts = self.attrs.get("indices_or_sections", 3)  # else batch norm
-        return len(parts) + 1 if isinstance(parts, tuple) else int(parts)
+        return self.size
 
     def __getitem__(self, index: int) -> Expr:
         return TupleGetItem(self, range(len(self))[index])
 
     def astuple(self) -> Expr:
         return self
+
+    tuple_value = property(astuple)
+
+
+def call(op: str, args: Iterable[Any], attrs: Mapping[str, Any], size: int) -> Call:
+    """Return a call that gives a tuple of `size` results, or if that is 0 a tensor."""
+    made = (TupleCall if size else Call)(op, args, attrs)
+    vars(made).update({"size": size} if size else {})
+    return made
 
 
 class Tuple(Expr):
@@ -193,7 +209,25 @@ class TupleGetItem(Expr):
         self.operands = (self.tuple_value,)
 
 
-class Function(Expr):
+class Let(Expr):
+    def __init__(self, variable: Var, value: Any, body: Any) -> None:
+        if not isinstance(variable, Var):
+            raise ModelError(f"a Let binds a variable, not {type(variable).__name__}")
+        self.var, self.body = variable, as_expr(body)
+        self.value = value if isinstance(value, Function) else as_expr(value)
+        self.operands = (self.var, self.value, self.body)
+
+
+class If(Expr):
+    def __init__(self, cond: Any, true_branch: Any, false_branch: Any) -> None:
+        self.operands = tuple(map(as_expr, (cond, true_branch, false_branch)))
+        self.cond, self.true_branch, self.false_branch = self.operands
+
+
+class Function(Applicable):
+    type_params: tuple[Any, ...] = ()
+    attrs: Any = None
+
     def __init__(self, params: Iterable[Var], body: Any, ret_type: Any = None) -> None:
         self.params = tuple(params) if isinstance(params, Iterable) else (params,)
         if not all(isinstance(x, Var) for x in self.params):
@@ -202,6 +236,32 @@ class Function(Expr):
             raise ModelError("a Function has the same parameter twice")
         self.body, self.ret_type = as_expr(body), ret_type
         self.operands = (*self.params, self.body)
+
+    def with_attr(self, key: str, value: Any) -> Function:
+        """Return a copy that has a note for passes to read. The compiler takes no notice of it."""
+        noted = copy.copy(self)
+        noted.attrs = _Attributes({**(self.attrs or {}), key: value})
+        return noted
+
+
+def rebuilt(node: Expr, operands: Sequence[Any]) -> Any:
+    """Return a node like `node` with other operands, or `node` itself if they are the same."""
+    if tuple(operands) == node.operands:
+        return node
+    if isinstance(node, Call):
+        count = len(node.args)
+        attributes = node.attrs | dict(zip(node.computed, operands[count:], strict=False))
+        op = operands[-1] if isinstance(node.op, Expr) else node.op
+        made = call(op, operands[:count], attributes, getattr(node, "size", 0))
+        made.device = node.device
+        return made
+    if isinstance(node, Function):
+        function = Function(operands[:-1], operands[-1], node.ret_type)
+        function.attrs = node.attrs
+        return function
+    if isinstance(node, TupleGetItem):
+        return TupleGetItem(operands[0], node.index)
+    return Tuple(operands) if isinstance(node, Tuple) else type(node)(*operands)
 
 
 def var(
@@ -221,7 +281,7 @@ def var(
 
 def const(value: Any, dtype: Any = None) -> Constant:
     """Make a constant. Python's numbers become int32 or float32, and an array keeps its dtype."""
-    if dtype is None and type(value) in (int, float, list, tuple):
+    if dtype is None and type(value) in (int, Fixed, float, list, tuple):
         dtype = {"i": "int32", "f": "float32"}.get(arrays.to_numpy(value).dtype.kind)
     if dtype is None:
         return Constant(value)
@@ -236,7 +296,9 @@ def as_expr(value: Any) -> Expr:
         raise ModelError("a Function can't be an operand: use its body")
     if isinstance(value, Expr):
         return value
-    if type(value) in (bool, int, float):
+    if hasattr(value, "astuple"):
+        return as_expr(value.astuple())
+    if type(value) in (bool, int, Fixed, float):
         return Constant(value, is_loose=True)
     if isinstance(value, np.ndarray | np.generic | arrays.Array):
         return Constant(value)
@@ -260,7 +322,7 @@ def post_order(root: Expr) -> Iterator[Expr]:
 
 def numbered(root: Expr) -> dict[Expr, int]:
     """Number the values, as in the text and at the ends of the names that pins match."""
-    nodes = (x for x in post_order(root) if isinstance(x, Call | Tuple | TupleGetItem))
+    nodes = (x for x in post_order(root) if isinstance(x, Call | Tuple | TupleGetItem | Let | If))
     return {node: number for number, node in enumerate(nodes)}
 
 
@@ -277,19 +339,34 @@ def _to_text(root: Expr) -> str:
     def name(node: Expr) -> str:
         if isinstance(node, Var):
             return f"%{node.name_hint}"
+        if isinstance(node, GlobalVar | Function):
+            return f"@{node.name_hint}" if isinstance(node, GlobalVar) else _to_text(node)
         if isinstance(node, Constant):
             data = node.data
             return str(data) if data.ndim == 0 else f"const({data.dtype}{list(data.shape)})"
         return f"%{numbers[node]}"
 
+    def shown(value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(shown, value))}]"
+        if isinstance(value, Expr | str):
+            return name(value) if isinstance(value, Expr) else json.dumps(value)
+        return str(value)
+
     def definition(node: Expr) -> str:
-        operands = list(map(name, node.operands))
+        operands = list(map(name, node.args if isinstance(node, Call) else node.operands))
         if isinstance(node, TupleGetItem):
             return f"{operands[0]}.{node.index}"
+        if isinstance(node, Let | If):
+            form = (
+                "let {} = {} in {}" if isinstance(node, Let) else "if ({}) {{ {} }} else {{ {} }}"
+            )
+            return form.format(*operands)
         if not isinstance(node, Call):
             return f"({', '.join(operands)}{',' * (len(operands) == 1)})"
-        attributes = (f"{key}={value!r}" for key, value in node.attrs.items() if value is not None)
-        return f"{node.op}({', '.join([*operands, *attributes])})"
+        attributes = (f"{key}={shown(x)}" for key, x in node.attrs.items() if x is not None)
+        called = name(node.op) if isinstance(node.op, Expr) else node.op
+        return f"{called}({', '.join([*operands, *attributes])})"
 
     lines = [f"{name(node)} = {definition(node)};" for node in numbers]
     if not isinstance(root, Function):
@@ -300,80 +377,3 @@ def _to_text(root: Expr) -> str:
     result = f" -> {root.ret_type}" if root.ret_type else ""
     body = "".join(f"  {line}\n" for line in (*lines, name(root.body)))
     return f"fn ({', '.join(params)}){result} {{\n{body}}}"
-
-
-def write(root: Expr, params: Mapping[Var, np.ndarray]) -> tuple[Writer, dict[Expr, Any]]:
-    """Write a graph through the table. Return the Writer, and each node's Tensor or Tensors."""
-    # The table imports TVM, which `ts.compile` does without when a model is in the cache.
-    from tvmsched.frontends.ops import maths, nn, table, transform  # noqa: F401
-
-    g, numbers = table.Writer(), numbered(root)
-    nodes = list(post_order(root))
-    values: dict[Expr, Any] = {}
-    for var in (node for node in nodes if isinstance(node, Var) and node not in params):
-        values[var] = table.Tensor(g.fresh(var.name_hint), "float32", None)
-        if given := var.type_annotation:
-            g.declare(values[var], given.shape, given.dtype)
-    for node in (node for node in nodes if node not in values):
-        operands = [values[each] for each in node.operands]
-        if isinstance(node, Var):
-            values[node] = g.constant(params[node])
-        elif isinstance(node, Constant):
-            values[node] = g.constant(
-                const(node.data.item()).data if _is_narrow(node) else node.data
-            )
-        elif isinstance(node, Call):
-            g.name = f"{node.op}_{numbers[node]}"
-            values[node] = operands[0] if node.op in MARKERS else _call(g, node, operands)
-        elif isinstance(node, TupleGetItem):
-            if not isinstance(operands[0], list) or not 0 <= node.index < len(operands[0]):
-                raise ModelError(f"{_type_of(operands[0])} has no field {node.index}")
-            values[node] = operands[0][node.index]
-        else:
-            values[node] = operands[-1] if isinstance(node, Function) else operands
-    return g, values
-
-
-def _is_narrow(node: Constant) -> bool:
-    """Return whether a constant is a Python number that, on its own, is an int32 or a float32."""
-    return node.is_loose and (node.data.dtype.kind == "f" or abs(node.data.item()) < 1 << 31)
-
-
-def _call(g: Writer, call: Call, operands: list[Any]) -> Any:
-    from tvmsched.frontends.ops.table import OPERATORS, Tensor
-
-    try:
-        loose = [
-            x.data.item() if isinstance(x, Constant) and x.is_loose else None for x in call.args
-        ]
-        firm = [x for x, number in zip(operands, loose, strict=True) if number is None]
-        for position, number in enumerate(loose):
-            partners = firm[1:] if call.op == "where" else firm
-            if number is not None and partners and isinstance(partners[0], Tensor):
-                operands[position] = g.scalar(number, partners[0].dtype)
-        return OPERATORS[call.op](g, *operands, **call.attrs)
-    except Exception as error:  # an attribute may be anything
-        if isinstance(error, Error) and repr(g.name) in str(error):
-            raise ModelError(str(error)) from None
-        why = str(error) if isinstance(error, Error) else f"{call.attrs}: {reason(error)}"
-        raise ModelError(f"{g.name} is not valid: {why}") from None
-
-
-def _type_of(value: Any) -> Any:
-    if isinstance(value, list):
-        return TupleType(map(_type_of, value))
-    return TensorType(value.shape, value.dtype)
-
-
-def infer_type(value: E) -> E:
-    """Check a graph, and give every node its `checked_type`."""
-    _, values = write(checked(value, "infer_type"), {})
-    for node, written in values.items():
-        node._type = _type_of(written)
-    if isinstance(value, Function):
-        result = value.body._type
-        if value.ret_type not in (None, result):
-            raise ModelError(f"the function returns {result}, not {value.ret_type}")
-        value.ret_type = result
-        value._type = FuncType(tuple(x._type for x in value.params), result)
-    return value

@@ -4,43 +4,81 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from tvmsched.errors import ModelError
-from tvmsched.frontends.ops import maths, nn, transform  # noqa: F401  (they fill the table)
-from tvmsched.frontends.ops.table import OPERAND_COUNTS, OPERATORS
-from tvmsched.frontends.relay.expr import Call, TupleCall, dtype_name
+from tvmsched.frontends.ops import definitions  # noqa: F401  (it fills the table)
+from tvmsched.frontends.ops.table import OPERATORS, TRAITS
+from tvmsched.frontends.relay import expr
+from tvmsched.frontends.relay.expr import Call, Constant
+from tvmsched.frontends.relay.types import dtype_name
+from tvmsched.runtime.devices import arrays
+
+# The table's other keyword-only parameters are for `tvmsched.classic` alone.
+_KEYWORDS = frozenset(
+    """ceil_mode count_include_pad dilation layout output_padding padding transpose_a
+    transpose_b""".split()
+)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Freeze an attribute, in a form in which values that mean the same compare equal."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+    if isinstance(value, Constant | tirx.IntImm | tirx.FloatImm):
+        value = value.data if isinstance(value, Constant) else value.value
+    if isinstance(value, np.ndarray | np.generic | arrays.Array):
+        value = np.asarray(value).tolist()
+    if isinstance(value, bytes):
+        return value.decode()
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return tuple(map(_plain, value))
+        return tuple(map(plain, value))
+    if isinstance(value, int | str) and not isinstance(value, bool):
+        return int(value) if isinstance(value, int) else str(value)
     return dtype_name(value) if isinstance(value, type | np.dtype) else value
+
+
+def parameters_of(name: str) -> dict[str, inspect.Parameter]:
+    """Return the operands and the attributes that an operator's definition takes."""
+    _, *parameters = inspect.signature(OPERATORS[name]).parameters.values()
+    return {x.name: x.replace(annotation=x.empty) for x in parameters}
+
+
+def call_of(name: str, arguments: Mapping[str, Any]) -> Call:
+    """Return a call, given its operands and attributes by the names that its definition has."""
+    traits, names = TRAITS[name], list(parameters_of(name))
+    operands = [expr.as_expr(arguments[key]) for key in names[: traits.operands]]
+    given = (key for key in names[traits.operands :] if key in arguments)
+    attributes = {key: plain(arguments[key]) for key in given}
+    try:
+        size = traits.results(operands, attributes) if callable(traits.results) else traits.results
+    except (LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{name} can't tell how many results it has: {error}") from None
+    return expr.call(name, operands, attributes, size)
+
+
+def bound(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return all the arguments of a call of the function `name`, by their names."""
+    try:
+        given = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ModelError(f"{name}{signature}: {error}") from None
+    given.apply_defaults()
+    return dict(given.arguments)
 
 
 def function_for(name: str) -> Callable[..., Any]:
     """Return the function that builds calls of an operator, with its definition's parameters."""
-    definition, count = OPERATORS[name], OPERAND_COUNTS[name]
-    _, *parameters = inspect.signature(definition).parameters.values()
-    signature = inspect.Signature([x.replace(annotation=x.empty) for x in parameters])
-    kind = TupleCall if name in ("split", "nn.batch_norm") else Call
+    definition, every = OPERATORS[name], parameters_of(name).values()
+    signature = inspect.Signature(
+        [x for x in every if x.kind != x.KEYWORD_ONLY or x.name in _KEYWORDS]
+    )
 
     @functools.wraps(definition)
     def build(*args: Any, **kwargs: Any) -> Call:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ModelError(f"{name}{signature}: {error}") from None
-        bound.apply_defaults()
-        given = list(bound.arguments.items())
-        attributes = {key: _plain(value) for key, value in given[count:]}
-        return kind(name, (value for _, value in given[:count]), attributes)
+        return call_of(name, bound(name, signature, args, kwargs))
 
     vars(build)["__signature__"] = signature
     # Pickle finds a function by these names.

@@ -8,6 +8,7 @@ from tvmsched.frontends.onnx.operators import (  # noqa: F401  (they register th
     elementwise,
     indexing,
     integers,
+    library,
     normalisation,
     own,
     quantisation,
