@@ -15,6 +15,11 @@ MODULES = """
     tvmsched.relay.graph_executor tvmsched.relay.ir_pass tvmsched.relay.nn tvmsched.tc tvmsched.te
     tvmsched.tune
 """.split()
+# TVM 0.8's reference describes these, and their signatures are those that it gives.
+CLASSIC = """
+    . .contrib .ir .nd .relay .relay.annotation .relay.frontend .relay.image .relay.nn
+    .relay.transform .relay.vision .runtime .target .transform
+""".split()
 # Users get these from calls, and have no need of their names.
 RETURNED = {
     "model.placement": "tvmsched.partition.placement.Placement",
@@ -81,6 +86,8 @@ def lines():
     for name, path in RETURNED.items():
         home, _, own = path.rpartition(".")
         found += _members(name, getattr(importlib.import_module(home), own))
+    for name in (f"tvmsched.classic{x}".rstrip(".") for x in CLASSIC):
+        found += (f"{name}.{each}" for each in sorted(importlib.import_module(name).__all__))
     (commands,) = (x for x in cli._parser()._actions if isinstance(x, argparse._SubParsersAction))
     for name, parser in commands.choices.items():
         found += (

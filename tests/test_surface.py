@@ -16,5 +16,6 @@ def test_the_manual_has_every_public_name():
     words = set(re.findall(r"[\w-]+", " ".join(page.read_text() for page in PAGES)))
     lines = [x for x in surface.RECORD.read_text().splitlines() if not x.endswith(("-h", "--help"))]
     lines = [x for x in lines if not hasattr(tvm.te, x.removeprefix("tvmsched.te."))]  # TVM's own
+    lines = [x for x in lines if not x.startswith("tvmsched.classic.")]
     names = {x: re.search(r"([\w-]+)(\([^)].*|\(\))?$", x)[1] for x in lines}
     assert [line for line, name in names.items() if name not in {*words, "__call__"}] == []

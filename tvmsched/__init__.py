@@ -90,7 +90,18 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("builder", "eager", "llm", "partition", "pytorch", "relay", "tc", "te", "tune"):
+    if name in (
+        "builder",
+        "classic",
+        "eager",
+        "llm",
+        "partition",
+        "pytorch",
+        "relay",
+        "tc",
+        "te",
+        "tune",
+    ):
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names.split():

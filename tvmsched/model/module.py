@@ -212,7 +212,7 @@ class Module:
 
 def _kinds(name: str, args: Sequence[Any]) -> Hashable:
     """Return all that a call's checks depend on, if its arguments are all device arrays."""
-    kinds = [(x.shape, x.dtype, x.device.index, x._stream) for x in args if type(x) is Array]
+    kinds = [(x.shape, x.dtype, x.device.index, x._stream) for x in args if isinstance(x, Array)]
     return (name, *kinds) if len(kinds) == len(args) else None
 
 

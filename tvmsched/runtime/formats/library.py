@@ -164,15 +164,22 @@ def _for_c(path: Path, codes: Sequence[Code], compiler: str | None) -> bytes:
         return linked.read_bytes()
 
 
+def _span(file: archive.File) -> range | None:
+    """Return where our part of a library lies, or None if the file has none."""
+    if (end := file.size - _TRAILER.size) <= 0:
+        return None
+    start, magic = _TRAILER.unpack(archive.Blob(file, end, _TRAILER.size).read())
+    return range(start, end) if magic == archive.MAGIC and start <= end else None
+
+
+def is_library(path: Path) -> bool:
+    return _span(archive.File.open(path)) is not None
+
+
 def load(path: Path) -> list[Code]:
-    file = archive.File.open(path)
-    end = file.size - _TRAILER.size
-    start, magic = (
-        _TRAILER.unpack(archive.Blob(file, end, _TRAILER.size).read()) if end > 0 else (0, b"")
-    )
-    if magic != archive.MAGIC or start > end:
+    if (span := _span(file := archive.File.open(path))) is None:
         raise ModelError(f"{path} was not written by export_library, or is cut short or stripped")
-    content, blobs = archive.read(file, _KIND, VERSION, range(start, end))
-    archive.Blob(file, 0, start, content["native"]).read()
+    content, blobs = archive.read(file, _KIND, VERSION, span)
+    archive.Blob(file, 0, span.start, content["native"]).read()
     objects = (blob.read() for blob in blobs)
     return [unbundled(_restored(fields, objects)) for fields in content["codes"]]
