@@ -24,7 +24,7 @@ def test_the_code_for_remote_devices_runs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"`[^`\n]*`", "", page.read_text())
+    prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / (name or page.name)
         assert target.exists(), name

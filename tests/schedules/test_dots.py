@@ -137,7 +137,10 @@ def test_products_of_tiles_with_every_kind_of_edge(threads, monkeypatch, cache_d
         a, b = _bytes(net, np.uint8, m, k), _bytes(net, np.int8, k, n)
         outputs += [net.MatMul(net.input(x), w), net.MatMulInteger(net.input(a), b)]
         due += [(each(x) @ each(w)).astype(np.float32), a.astype(np.int32) @ b]
-    image, filters = net.random(2, 6, 19, 23), net.weight(40, 6, 7, 7)
+    # Only AMX rounds so narrow a convolution, so its factors are rounded already.
+    image, filters = (
+        _rounded(x).astype(np.float32) for x in (net.random(2, 6, 19, 23), net.weight(40, 6, 7, 7))
+    )
     outputs.append(net.Conv(net.input(image), filters, strides=[2, 2]))
     windows = np.lib.stride_tricks.sliding_window_view(each(image), (7, 7), (2, 3))[:, :, ::2, ::2]
     due.append(np.einsum("ncyxij,ocij->noyx", windows, each(filters)).astype(np.float32))

@@ -50,7 +50,7 @@ def test_every_operator_has_a_case_here_or_is_tested_with_relay():
     assert {name for name in OPERATORS if not is_released(name)} - CASES.keys() == {"if"}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_on_the_cpu(name):
     _check(name, "llvm", np.shape)
@@ -63,7 +63,7 @@ def test_on_opencl(name):
     _check(name, "opencl", np.shape)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_with_dynamic_shapes(name):
     _check(name, "llvm", lambda value: [relay.Any()] * value.ndim)
