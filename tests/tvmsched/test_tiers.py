@@ -46,6 +46,7 @@ def tiered(cache_dir, monkeypatch):
 @pytest.fixture
 def levels(monkeypatch):
     """Lists whether each module of kernels was optimised."""
+    background.settle()  # an earlier test's kernels are not this one's
     found, build = [], llvm.build
 
     def noted(functions, isa, level=3):
