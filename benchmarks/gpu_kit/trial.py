@@ -107,7 +107,8 @@ class Trial:
             raise CannotRunError(f"this CPU lacks {' and '.join(sorted(made))}")
         os.environ["TVMSCHED_CPU_ISA"] = usable[0]
         # Nothing can be compiled here, so the plans must serve however many cores there are.
-        return source, [replace(plan, cores=os.cpu_count() or 1) for plan in plans]
+        cores = hardware.host_cpu_for(os.cpu_count() or 1).cores
+        return source, [replace(plan, cores=cores) for plan in plans]
 
     def load(self, threads: int | None = None) -> ts.Model:
         """Return a new model from the kit's plans, as `ts.load` would."""
