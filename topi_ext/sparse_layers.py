@@ -94,13 +94,13 @@ def sparse_add(
 ) -> te.Tensor:
     """Return the sum of a dense matrix and a sparse one."""
     require_rank("sparse_add: the dense matrix", dense_data, 2)
-    parts, dtype = (sparse_data, sparse_indices, sparse_indptr), str(sparse_data.dtype)
+    dtype = str(sparse_data.dtype)
     require_rank("sparse_add: the sparse matrix's data", sparse_data, 1)
 
     def element(i: Expr, j: Expr) -> Expr:
         start = sparse_indptr(i)
         k = te.reduce_axis((0, sparse_indptr(i + 1) - start), "k")
-        is_here = tirx.EQ(parts[1](start + k).astype("int64"), j.astype("int64"))
+        is_here = tirx.EQ(sparse_indices(start + k).astype("int64"), j.astype("int64"))
         return te.sum(tirx.Select(is_here, sparse_data(start + k), tirx.const(0, dtype)), axis=k)
 
     return topi.add(dense_data, te.compute(dense_data.shape, element, "sparse_add"))

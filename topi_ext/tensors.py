@@ -102,9 +102,9 @@ def inputs_of(op: te.tensor.Operation) -> list[te.Tensor]:
 def cell_of(op: te.ScanOp) -> list[te.Tensor]:
     """Return the tensors that a scan computes at each step, each after its inputs."""
     inside, cell = {x.op for x in op.state_placeholder}, []
+    updates = set(map(key, op.update))
     for tensor in producers_first(list(op.update)):
-        is_update = key(tensor) in set(map(key, op.update))
-        if is_update or any(x.op in inside for x in inputs_of(tensor.op)):
+        if key(tensor) in updates or any(x.op in inside for x in inputs_of(tensor.op)):
             inside.add(tensor.op)
             cell.append(tensor)
     return cell

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import tvm_ffi
@@ -61,8 +61,8 @@ def _element(
     values = {axis.var: i for axis, i in zip(op.axis, at, strict=True)}
     places = [slot(x, at) for x in as_tensors(op)]
 
-    def formula(node: Expr, known: Mapping[Var, Expr] = values) -> Expr:
-        return ieee.exact(formulas.formula(node, known))
+    def formula(node: Expr) -> Expr:
+        return ieee.exact(formulas.formula(node, values))
 
     def store(results: Sequence[Expr]) -> None:
         for place, result in zip(places, list(map(loops.keep, results)), strict=True):

@@ -268,7 +268,7 @@ class VirtualMachine:
     """A VirtualMachine runs the function `main` of what `relay.vm.compile` returns."""
 
     def __init__(self, exe: Executable, device: Any = None, memory_cfg: Any = None) -> None:
-        self._exe, self._results = exe, None
+        self._exe = exe
 
     def set_input(self, func_name: str, *args: Any, **kwargs: Any) -> None:
         if func_name != "main":

@@ -77,6 +77,11 @@ def alias(name: str, make: Callable[..., Any], test: type | Callable[[object], b
     return type("Alias", (type,), methods)(name, (), {"__doc__": make.__doc__})
 
 
+def renames(order: str) -> dict[str, str]:
+    """Map the classic parameters in `order` to ours. One that differs is written `old=new`."""
+    return {x.partition("=")[0]: x.rpartition("=")[2] for x in order.split()}
+
+
 def dtype_of(dtype: Any) -> Any:
     """Return a dtype as NumPy knows it. To TVM, a kind with no width has 32 bits."""
     return f"{dtype}32" if isinstance(dtype, str) and dtype in ("int", "uint", "float") else dtype

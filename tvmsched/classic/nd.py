@@ -48,15 +48,18 @@ class Device:
     # `ts.device` knows TVM's devices by these two.
     index = property(lambda self: self.device_id)
 
+    @property
+    def _is_supported(self) -> bool:
+        return any(kind.device_type == self.device_type for kind in devices.KINDS)
+
     def dlpack_device_type(self) -> int:
-        if self.device_type not in (kind.device_type for kind in devices.KINDS):
+        if not self._is_supported:
             raise DeviceError(f"{self} doesn't exist: use cpu, cuda or opencl")
         return self.device_type
 
     @property
     def exist(self) -> bool:
-        is_ours = self.device_type in (kind.device_type for kind in devices.KINDS)
-        return is_ours and devices.device(self).exist
+        return self._is_supported and devices.device(self).exist
 
     def _limit(self, name: str) -> int | None:
         return devices.device(self).limits.get(name)
@@ -103,7 +106,7 @@ def converted(source: Any, dtype: str) -> Any:
     values = arrays.to_numpy(
         getattr(source, "data", source) if hasattr(source, "astext") else source
     )
-    if values.dtype.kind not in "biuf":
+    if values.dtype.kind not in "biuf" or values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
         result = values.astype(dtype, copy=False)

@@ -30,7 +30,7 @@ def _functions(home: object, **own: Callable[..., Any]) -> dict[str, Any]:
 
 def _respelled(function: Callable[..., Any], order: str, **fixed: Any) -> Callable[..., Any]:
     """Return a function with its classic parameters, in `order`, where `old=new` renames one."""
-    renames = {x.partition("=")[0]: x.rpartition("=")[2] for x in order.split()}
+    renames = names.renames(order)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -30,8 +30,8 @@ _SAME = """
     nn.conv2d_transpose nn.conv3d nn.gelu nn.log_softmax nn.relu nn.softmax
 """
 _RENAMED = {"astype": "cast", "concat": "concatenate", "permute_dims": "transpose"}
-_POOLS = ["nn.adaptive_avg_pool2d", *(f"nn.{x}_pool{n}d" for x in ("avg", "max") for n in "123")]
 _RENAMED |= {"nn.leakyrelu": "nn.leaky_relu"}
+_POOLS = ["nn.adaptive_avg_pool2d", *(f"nn.{x}_pool{n}d" for x in ("avg", "max") for n in "123")]
 
 
 def _pool(name: str) -> Callable[..., Tensor]:

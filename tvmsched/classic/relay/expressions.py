@@ -85,8 +85,8 @@ class _Wrapper:
         return expr.TupleGetItem(self.tuple_value, range(self.size)[index])
 
 
-def bind(value: expr.Expr, binds: Mapping[expr.Var, Any]) -> expr.Expr:
-    """Replace variables by expressions. A function loses the parameters that are replaced."""
+def bind(value: expr.Expr, binds: Mapping[Any, Any]) -> expr.Expr:
+    """Replace variables, or other nodes. A function loses the parameters that are replaced."""
     new: dict[expr.Expr, expr.Expr] = {key: expr.as_expr(each) for key, each in binds.items()}
     for node in (x for x in expr.post_order(value) if x not in new):
         kept = (

@@ -33,9 +33,7 @@ _DEFAULTS = {"keeps_empty": True, "output_size": None}
 def _function(name: str, order: str = "", **defaults: Any) -> Callable[..., Any]:
     """Return the function that builds calls of an operator, with every parameter positional."""
     own = operators.parameters_of(name)
-    renames = {
-        x.partition("=")[0]: x.rpartition("=")[2] for x in (order or _ORDERS.get(name, "")).split()
-    }
+    renames = names.renames(order or _ORDERS.get(name, ""))
     renames |= {x: x for x in own if x not in renames.values()}
     defaults = _DEFAULTS | defaults
     signature = inspect.Signature(

@@ -8,6 +8,7 @@ from typing import Any
 from tvmsched.classic import executors, names, nd
 from tvmsched.classic import transform as passes
 from tvmsched.classic.ir import IRModule
+from tvmsched.classic.relay.expressions import bind
 from tvmsched.classic.transform import Pass, PassContext, PassInfo
 from tvmsched.frontends.relay import analysis, annotation, expr, inference, inlining
 from tvmsched.frontends.relay.expr import Call, Expr, Function
@@ -46,12 +47,6 @@ def _inlined(function: Function, mod: IRModule) -> Any:
     return inlining.inlined(function, mod.by_name)[0]
 
 
-def _replaced(function: Function, given: dict[Expr, Expr]) -> Expr:
-    for node in (x for x in expr.post_order(function) if x not in given):
-        given[node] = expr.rebuilt(node, [given[x] for x in node.operands])
-    return given[function]
-
-
 def _folded(function: Function, mod: IRModule) -> Expr:
     """Replace each largest part that reads no variable by its value, computed on the CPU."""
     nodes, fixed = list(expr.post_order(function := _inlined(function, mod))), set[Expr]()
@@ -68,7 +63,7 @@ def _folded(function: Function, mod: IRModule) -> Expr:
         return expr.Tuple(map(constant, value)) if isinstance(value, list) else expr.Constant(value)
 
     values = executors.create_executor().evaluate(expr.Tuple(parts)) if parts else []
-    return _replaced(function, dict(zip(parts, map(constant, values), strict=True)))
+    return bind(function, dict(zip(parts, map(constant, values), strict=True)))
 
 
 def _merged(function: Function, mod: IRModule) -> Expr:
