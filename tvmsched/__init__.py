@@ -20,7 +20,7 @@ from tvmsched.errors import (
 )
 
 if TYPE_CHECKING:
-    from tvmsched import builder, eager, llm, partition, relay, tc, te, tune
+    from tvmsched import builder, eager, llm, onnx_backend, ort, partition, relay, tc, te, tune
     from tvmsched.api import compile, load
     from tvmsched.frontends.custom import register_op
     from tvmsched.frontends.operators import (
@@ -68,6 +68,8 @@ __all__ = [
     "load",
     "load_module",
     "lower",
+    "onnx_backend",
+    "ort",
     "partition",
     "register_op",
     "relay",
@@ -95,6 +97,8 @@ def __getattr__(name: str) -> Any:
         "classic",
         "eager",
         "llm",
+        "onnx_backend",
+        "ort",
         "partition",
         "pytorch",
         "relay",

@@ -33,6 +33,10 @@ class UnsupportedError(ModelError):
     """The model is valid, but uses something that tvmsched lacks, whatever its inputs."""
 
 
+class UnreadableError(ModelError):
+    """A file is not in the format of a model, or is cut short."""
+
+
 class NodeError(ModelError):
     """A node can't take its operands. Where a call chose their shapes, the call is at fault."""
 

@@ -23,7 +23,7 @@ from tvmsched.errors import DeviceError, InputError
 from tvmsched.model import Model
 from tvmsched.partition import request
 from tvmsched.runtime import devices as runtime_devices
-from tvmsched.runtime.formats import archive, saved
+from tvmsched.runtime.formats import saved
 from tvmsched.runtime.host import cpu
 from tvmsched.runtime.plan import Origin, Plan, signature
 
@@ -56,7 +56,7 @@ def _log_compile(plan: Plan) -> None:
 
 
 def _opened(options: Namespace, **placing: Any) -> Model:
-    if archive.has_magic(archive.File.open(options.model)):
+    if driver.is_saved(options.model):
         source, plans = saved.load(options.model)
     else:
         source, plans = driver.read(options.model), []

@@ -16,6 +16,7 @@ from tvmsched.model import Declared
 from tvmsched.model.specialiser import Compile
 from tvmsched.partition.costs import TYPICAL_CPU, Speed, Speeds
 from tvmsched.partition.placer import Placer
+from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.host import locks
 from tvmsched.runtime.plan import Plan, Shape, is_cpu
@@ -55,6 +56,11 @@ def read(model: object) -> Source:
 
         return relax.to_source(model)
     return reader.read(model, [cache.folder(), None])
+
+
+def is_saved(path: Path) -> bool:
+    """Return whether a file is one that `Model.save` wrote, and so not ONNX."""
+    return archive.has_magic(archive.File.open(path))
 
 
 def declared() -> Declared:

@@ -240,3 +240,25 @@ def test_shipped_weights_travel_while_the_kernel_before_runs(simulated, tmp_path
             assert any(x.device == "cuda:0" and not x.leg for x in between)
     """
     _run(script, simulated)
+
+
+@pytest.mark.thorough
+def test_onnx_runtimes_provider_and_addresses(simulated):
+    script = """
+        from tvmsched import ort
+        cuda = "CUDAExecutionProvider"
+        assert (ort.get_device(), ort.get_available_providers()[0]) == ("GPU", cuda)
+        net = Net()
+        proto, x = net.model(y := net.Exp(net.input((7,)))), net.random(8)
+        providers = [(cuda, {"device_id": 1, "cudnn_conv_algo_search": "DEFAULT"})]
+        session = ort.InferenceSession(proto.SerializeToString(), providers=providers)
+        assert set(devices_of(session.get_model()).values()) == {"cuda:1"}
+        given, made = (ort.OrtValue.ortvalue_from_numpy(x, "cuda", 1) for _ in range(2))
+        for at in (0, 1):
+            binding = session.io_binding()
+            binding.bind_input("x0", "cuda", 1, np.float32, (7,), given.data_ptr() + 4 * at)
+            binding.bind_output(y, "cuda", 1, np.float32, (7,), made.data_ptr() + 4 * at)
+            session.run_with_iobinding(binding)
+            assert_close([made.numpy()[at : at + 7]], [np.exp(x[at : at + 7])])
+    """
+    _run(script, simulated)

@@ -13,12 +13,26 @@ from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan.signature import Input
 
 
-def metadata(source: Source) -> dict[str, str]:
-    def text(value: str | bytes) -> str:
-        return value if isinstance(value, str) else value.decode(errors="replace")
+def _text(value: str | bytes) -> str:
+    """Return a field as text. Protobuf gives bytes for one that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
 
+
+def copy_description(model: onnx.ModelProto, program: onnx.ModelProto) -> None:
+    """Give a program its model's metadata, producer, version and names."""
+    program.metadata_props.extend(model.metadata_props)
+    program.model_version = model.model_version
+    for source, target, fields in (
+        (model, program, ("producer_name", "domain", "doc_string")),
+        (model.graph, program.graph, ("name", "doc_string")),
+    ):
+        for field in fields:
+            setattr(target, field, _text(getattr(source, field)))
+
+
+def metadata(source: Source) -> dict[str, str]:
     entries = onnx.ModelProto.FromString(source.program).metadata_props
-    return {text(entry.key): text(entry.value) for entry in entries}
+    return {_text(entry.key): _text(entry.value) for entry in entries}
 
 
 def outputs(source: Source) -> list[Input]:

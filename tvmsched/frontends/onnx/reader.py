@@ -19,8 +19,8 @@ import onnx
 import onnx.version_converter
 from google.protobuf.message import DecodeError
 
-from tvmsched.errors import ModelError, UnsupportedError, reason
-from tvmsched.frontends.onnx import allowed, containers, functions, support, wire
+from tvmsched.errors import ModelError, UnreadableError, UnsupportedError, reason
+from tvmsched.frontends.onnx import allowed, containers, declared, functions, support, wire
 from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.archive import Blob, File, Spool
 from tvmsched.runtime.formats.saved import Source
@@ -56,19 +56,34 @@ def is_small(dtype: str, shape: Sequence[int]) -> bool:
     return dtype not in NARROW and math.prod(shape) <= (16 if dtype.startswith("float") else 4096)
 
 
-def read(model: object, spool_folders: Sequence[Path | None]) -> Source:
+def read(
+    model: object,
+    spool_folders: Sequence[Path | None],
+    initializers: Mapping[str, np.ndarray] | None = None,
+    folder: Path | None = None,
+) -> Source:
+    """Read a path, a file's bytes or a ModelProto, with other values for some `initializers`.
+
+    External data lies beside a path, and otherwise in `folder`.
+    """
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
-        name, folder, (proto, left) = str(path), path.parent, _parse(path)
+        name, folder, (proto, left) = str(path), path.parent, _parse(File.open(path))
+    elif isinstance(model, bytes):
+        file = Spool(spool_folders).add(model).file
+        name = file.name = "the model in memory"
+        proto, left = _parse(file)
     elif isinstance(model, onnx.ModelProto):
-        name, folder, proto, left = f"model {model.graph.name!r}", None, model, {}
+        name, proto, left = f"model {model.graph.name!r}", model, {}
     else:
         hint = ": give it to torch.export.export first" * hasattr(model, "named_modules")
         raise ModelError(
-            f"expected a path or an onnx.ModelProto, not {type(model).__name__}" + hint
+            f"expected a path, bytes or an onnx.ModelProto, not {type(model).__name__}" + hint
         )
     try:
         _check_nesting([*proto.graph.node, *(x for each in proto.functions for x in each.node)])
+        if initializers:
+            proto = _with_initializers(proto, left, initializers)
         return _Reader(_upgraded(proto, left), left, folder, Spool(spool_folders)).source(name)
     except ModelError as error:
         raise type(error)(f"{name}: {error}") from None
@@ -86,18 +101,18 @@ def in_place(
         raise type(error)(f"{name}: {error}") from None
 
 
-def _parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Blob]]:
-    file = File.open(path)
+def _parse(file: File) -> tuple[onnx.ModelProto, dict[int, Blob]]:
+    path = file.name
     if archive.has_magic(file):
         raise ModelError(f"{path} is a saved tvmsched model, not ONNX: open it with ts.load")
     if not 0 < file.size < _LARGEST_FILE:
-        raise ModelError(
+        raise UnreadableError(
             f"{path} is not an ONNX model: it is {'over 2 GB' if file.size else 'empty'}"
         )
     try:
-        data = file.stream.read(512)
+        data = Blob(file, 0, min(file.size, 512)).read()
         for what in (x for (at, mark), x in _OTHER_FILES.items() if _has(data, at, mark)):
-            raise ModelError(f"{path} is {what}")
+            raise UnreadableError(f"{path} is {what}")
         return wire.parse(file)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {reason(error)}") from None
@@ -105,11 +120,11 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Blob]]:
         if "MaxDepth" in str(error):
             raise UnsupportedError(f"{path}: {_TOO_DEEP}") from None
         if _TEXT.fullmatch(data[:256]):
-            raise ModelError(
+            raise UnreadableError(
                 f"{path} is text, not binary ONNX: if it is a web page, download the file itself; "
                 "if it is a model, pass what onnx.load or onnx.parser makes of it"
             ) from None
-        raise ModelError(
+        raise UnreadableError(
             f"{path} is not an ONNX model, or is cut short: download or export it again"
         ) from None
 
@@ -124,6 +139,26 @@ def _check_nesting(nodes: Sequence[onnx.NodeProto]) -> None:
         nodes = [x for node in nodes for graph in support.subgraphs(node) for x in graph.node]
     if nodes:
         raise UnsupportedError(_TOO_DEEP)
+
+
+def _with_initializers(
+    proto: onnx.ModelProto, left: dict[int, Blob], given: Mapping[str, np.ndarray]
+) -> onnx.ModelProto:
+    """Return a model in which the initializers of these names, in any graph, have these values."""
+    graph = (proto := copy.deepcopy(proto)).graph
+    inner = (x for node in support.all_nodes(graph) for x in support.subgraphs(node))
+    for position, tensor in enumerate([x for each in (graph, *inner) for x in each.initializer]):
+        if tensor.name in given:
+            new = onnx.numpy_helper.from_array(value := given[tensor.name], tensor.name)
+            if (new.data_type, new.dims) != (tensor.data_type, tensor.dims):
+                dtype = support.dtype_name(tensor.data_type, f"the tensor {tensor.name!r}")
+                raise ModelError(
+                    f"the initializer {tensor.name!r} is {dtype}{list(tensor.dims)}, so "
+                    f"{value.dtype}{list(value.shape)} can't replace it"
+                )
+            tensor.CopyFrom(new)
+            left.pop(position, None)
+    return proto
 
 
 def _upgraded(proto: onnx.ModelProto, left: dict[int, Blob]) -> onnx.ModelProto:
@@ -189,7 +224,7 @@ class _Reader:
                 self._add_constant(key, tensor)
         overridable = (x for x in graph.input if x.name in used and x.name in initializers)
         defaults = tuple(_default(x, initializers[x.name]) for x in overridable)
-        self._program.metadata_props.extend(self._proto.metadata_props)
+        declared.copy_description(self._proto, self._program)
         encoded = self._program.SerializeToString(deterministic=True)
         inner = (
             x for node in every for each in support.subgraphs(node) for x in support.all_nodes(each)

@@ -226,6 +226,11 @@ class CudaStream(Stream):
             for stream in self._gpu.streams:
                 call("cuStreamSynchronize", stream)
 
+    def finish_all(self) -> None:
+        """Wait for the work of every library on this GPU, whose streams are not known."""
+        with self._gpu.using("finish its work"):
+            call("cuCtxSynchronize")
+
     def precede(self, other: int | None) -> None:
         """Make another stream wait for our work so far. It is given as DLPack gives one."""
         if other in (-1, self.handle):

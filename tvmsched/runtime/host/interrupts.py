@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import threading
+from collections.abc import Iterator
 
 NOTHING, SIGNALS = range(2)
 """Native code is told to watch one of these, or else the flag at an address."""
@@ -37,6 +39,17 @@ here = _Thread()
 def obey(flag: Flag) -> None:
     """Have this thread's work stop once the flag is set."""
     here.flag, here.watch = flag, flag.word.buffer_info()[0]
+
+
+@contextlib.contextmanager
+def obeying(flag: Flag) -> Iterator[None]:
+    """Obey a flag for a while, in place of what this thread watches now."""
+    before = here.flag, here.watch
+    obey(flag)
+    try:
+        yield
+    finally:
+        here.flag, here.watch = before
 
 
 def check() -> None:

@@ -29,6 +29,7 @@ static thread_local int contexts = 0;
 static std::map<CUdeviceptr, size_t> allocated, pinned;
 static size_t in_use = 0;
 static CUstream_st legacy;
+static std::vector<CUstream> streams{&legacy};
 // As on a GPU, a kernel's fault spoils all that follows it in the process.
 static CUresult sticky = CUDA_SUCCESS;
 
@@ -132,10 +133,15 @@ CUresult cuMemFreeHost(void* address) { IN_CONTEXT; pinned.erase(CUdeviceptr(add
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   IN_CONTEXT;
-  *stream = new CUstream_st;
+  streams.push_back(*stream = new CUstream_st);
   return flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuStreamSynchronize(CUstream stream) { IN_CONTEXT; return run_until(resolved(stream), end_of(resolved(stream))); }
+CUresult cuCtxSynchronize() {
+  IN_CONTEXT;
+  for (CUstream stream : streams) if (CUresult status = run_until(stream, end_of(stream))) return status;
+  OK;
+}
 CUresult cuEventCreate(CUevent* event, unsigned) { IN_CONTEXT; *event = new CUevent_st; OK; }
 CUresult cuEventDestroy(CUevent event) { IN_CONTEXT; delete event; OK; }
 CUresult cuEventRecord(CUevent event, CUstream stream) { IN_CONTEXT; *event = {resolved(stream), end_of(resolved(stream))}; OK; }
