@@ -17,9 +17,7 @@ def on_both(tmp_path):
     def run(package, script, *args):
         if not importlib.util.find_spec(package):
             pytest.skip(f"it needs {package}")
-        ending = (
-            "import json, onnxruntime; print(json.dumps([onnxruntime.__name__, result]))"
-        )
+        ending = "import json, onnxruntime; print(json.dumps([onnxruntime.__name__, result]))"
         (path := tmp_path / "client.py").write_text(f"{textwrap.dedent(script)}\n{ending}")
         results = []
         for how, name in ((["-m", "tvmsched.ort"], "tvmsched.ort"), ([], "onnxruntime")):

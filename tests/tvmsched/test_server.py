@@ -24,6 +24,7 @@ from tests.tvmsched.partition.test_automatic import FAST, SLOW, chain
 from tests.tvmsched.test_sessions import STATE, Oracle, decoder
 from tvmsched import cli, te, tune
 from tvmsched.cli import server
+from tvmsched.runtime.devices import arrays
 from tvmsched.tune.worker import Worker
 
 pytestmark = pytest.mark.filterwarnings("error::tvmsched.FallbackWarning")
@@ -122,6 +123,30 @@ def test_another_process_may_use_it_at_the_same_time(remote):
     model = ts.compile(proto, devices=[remote], fallback=None)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert_close(pool.apply(model, (), net.feed), model(**net.feed))
+
+
+def test_large_arrays_and_failed_copies_leave_the_link_in_step(remote):
+    x = np.random.default_rng(0).integers(256, size=(5 << 19) + 3, dtype=np.uint8)
+    stream, place = arrays.place_of(there := ts.array(x, remote))
+    beyond = place._replace(offset=x.size)
+    for failing in (lambda: stream.upload(beyond, x), lambda: stream.download(x.copy(), beyond)):
+        with pytest.raises(ts.DeviceError, match="cannot copy"):
+            failing()
+        np.testing.assert_array_equal(there.numpy(), x)
+
+
+@pytest.mark.thorough
+def test_it_is_a_tvm_server_and_a_plain_one_is_told_apart(remote):
+    from tvm import rpc
+
+    host, port = ts.device(remote).host, ts.device(remote).port
+    describe = rpc.connect(host, port).get_function("tvmsched.describe")
+    assert json.loads(describe('[[], "cpu"]'))[1]["version"] == ts.__version__
+    plain = rpc.Server("127.0.0.1", silent=True)
+    try:
+        assert "not `tvmsched serve`" in ts.device(f"rpc://127.0.0.1:{plain.port}").why_absent
+    finally:
+        plain.terminate()
 
 
 def test_what_a_server_lacks_is_absent(remote):

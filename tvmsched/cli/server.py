@@ -16,6 +16,7 @@ import struct
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
@@ -29,7 +30,7 @@ from schedules import hardware
 from tvmsched.codegen import runner
 from tvmsched.errors import DeviceError, Error, reason
 from tvmsched.runtime import devices
-from tvmsched.runtime.devices import connection
+from tvmsched.runtime.devices import connection, rpc
 from tvmsched.runtime.devices.base import Call, Device, Number, Place, Recording, Shaped, wait
 from tvmsched.runtime.formats import build
 from tvmsched.runtime.host import cpu, driver_threads
@@ -40,17 +41,32 @@ _MOST_CLIENTS = 8
 _TUPLES = {kind.__name__: kind for kind in (Call, Number, Place, Shaped)}
 
 
+class _Listener(socket.socket):
+    """A listener remembers its latest client, which in a forked session is that session's own."""
+
+    client: socket.socket
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        client, address = super().accept()
+        # TVM leaves it to the collector to hang up on the client of a session that has died.
+        self.client = weakref.proxy(client)
+        return client, address
+
+
 class _Service:
     """Each public method is a function of the server. A session has a forked copy of its own."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, listener: _Listener, threads: int) -> None:
+        self._listener = listener
         self._cpu = replace(hardware.host_cpu(), cores=threads)
         self._runner = runner.compile_runner(self._cpu.isa)
         self._objects: dict[int, Any] = {}
         self._numbers = itertools.count()
         self._running: list[futures.Future[float]] = []
 
-    def _answer(self, name: str, message: str, *blobs: bytes) -> str | bytes:
+    def _answer(self, name: str, message: str, wanted: int = 0, *sizes: int) -> str:
+        """Answer a call. Its blobs follow it, and the bytes `wanted` go before the reply."""
+        blobs, failure = [rpc.receive(self._listener.client, size) for size in sizes], None
         try:
             released, request = json.loads(message, object_hook=self._decoded)
             for number in released:
@@ -58,9 +74,11 @@ class _Service:
             device, *args = [request] if isinstance(request, str) else request
             result = getattr(self, name)(devices.device(device), *args, *blobs)
         except Exception as error:  # the client says what it was doing, and the session goes on
-            return json.dumps([str(error) if isinstance(error, Error) else reason(error), None])
-        is_raw = isinstance(result, bytes) or result == connection.UNFINISHED
-        return result if is_raw else json.dumps([None, result])
+            failure, result = str(error) if isinstance(error, Error) else reason(error), None
+        if wanted:
+            self._listener.client.sendall(bytes(wanted) if result is None else result)
+            result = None
+        return result if result == connection.UNFINISHED else json.dumps([failure, result])
 
     def _decoded(self, fields: dict[str, Any]) -> Any:
         if len(fields) != 1:
@@ -87,17 +105,18 @@ class _Service:
     def allocate(self, device: Device, size: int) -> int:
         return self._keep(device._stream().allocate(size))
 
-    def upload(self, device: Device, target: Place, data: bytes) -> None:
-        wait(device._stream().upload(target, np.frombuffer(data, np.uint8)))
+    def upload(self, device: Device, target: Place, data: np.ndarray) -> None:
+        wait(device._stream().upload(target, data))
 
-    def download(self, device: Device, source: Place) -> bytes:
+    def download(self, device: Device, source: Place) -> np.ndarray:
         wait(device._stream().download(data := np.empty(source.size, np.uint8), source))
-        return data.tobytes()
+        return data
 
     def copy(self, device: Device, target: Place, source: Place) -> None:
         device._stream().copy(target, source)
 
-    def load(self, device: Device, fields: list[dict[str, Any]], *binaries: bytes) -> int:
+    def load(self, device: Device, fields: list[dict[str, Any]], *blobs: np.ndarray) -> int:
+        binaries = [blob.tobytes() for blob in blobs]
         kernels = [replace(Kernel(**each), binaries=binaries) for each in fields]
         return self._keep(device._stream().load(kernels, self._runner))
 
@@ -122,9 +141,9 @@ class _Service:
         driver_threads.stop([self._running.pop()])
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> _Listener:
     try:
-        listener = socket.create_server((host, port))
+        listener = _Listener(fileno=socket.create_server((host, port)).detach())
     except (OSError, OverflowError) as error:
         raise DeviceError(f"cannot listen on {host}:{port}: {reason(error)}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -133,7 +152,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    listener: socket.socket,
+    listener: _Listener,
     threads: int | None,
     tracker: tuple[str, int] | None,
     key: str,
@@ -143,7 +162,7 @@ def serve(
 
     Each process ends with its parent, even one that is killed outright.
     """
-    service = _Service(cpu.thread_count(threads))
+    service = _Service(listener, cpu.thread_count(threads))
     for name in (name for name in vars(_Service) if not name.startswith("_")):
         tvm.register_global_func(connection.PREFIX + name, functools.partial(service._answer, name))
     server.logger.setLevel(logging.WARNING)

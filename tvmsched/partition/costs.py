@@ -59,7 +59,8 @@ Speeds = Callable[[str, Sequence[Shape] | None], Speed]
 TYPICAL_GPU = Speed(8000, 400, 4, 12, 15)
 TYPICAL_CPU = Speed(50, 15, 1, 8, 5)
 """These are the figures of one thread."""
-TYPICAL_REMOTE = Speed(200, 30, 2, 0.04, 500)
+TYPICAL_REMOTE = Speed(200, 30, 2, 0.11, 500)
+"""This is a CPU over gigabit Ethernet."""
 
 
 def label(origins: Sequence[Origin]) -> str:

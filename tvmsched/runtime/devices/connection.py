@@ -1,9 +1,8 @@
 """This module connects to `tvmsched serve`, over TVM's RPC.
 
-TVM's calls block with no timeout, so a thread makes them. It goes through the FFI's C interface,
-since TVM's Python package aborts the process if such a call returns while Python is exiting. A
-server takes only a few clients, so all of a process's models share a connection, and it is closed
-once nothing uses it.
+A thread makes the calls, so that one that is given up on can still be answered, and leave the link
+in step. A server takes only a few clients, so all of a process's models share a connection, and it
+is closed once nothing uses it.
 """
 
 from __future__ import annotations
@@ -12,8 +11,6 @@ import contextlib
 import json
 import os
 import queue
-import socket
-import struct
 import threading
 import time
 import weakref
@@ -23,13 +20,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tvmsched.errors import DeviceError, reason
-from tvmsched.runtime.host import interrupts, native
+from tvmsched.runtime.devices.rpc import Client
+from tvmsched.runtime.host import interrupts
 
 T = TypeVar("T")
 
 PREFIX = "tvmsched."
 """The names of the functions that the server registers start with this."""
-PROTOCOL = 3
+PROTOCOL = 4
 """This numbers the forms of those functions' arguments. Both ends must have the same."""
 UNFINISHED = "unfinished"
 """A server gives this answer while its kernels run on, and is then told to `wait` or to `stop`."""
@@ -40,8 +38,6 @@ _LINGER_SECONDS = 1.0
 # long to answer after all, and so to keep what it holds.
 _REMEMBER_FAILURE_SECONDS = 1.0
 _MOST_CONNECT_SECONDS = 10.0
-# A tracker may offer a server that has just gone.
-_MOST_OFFERS = 5
 
 
 def timeout() -> float:
@@ -57,8 +53,10 @@ def timeout() -> float:
 @dataclass
 class _Job:
     name: str
-    arguments: Sequence[str | bytes]
-    reply: futures.Future[str | bytes] = field(default_factory=futures.Future)
+    message: str
+    blobs: Sequence[Any]
+    wanted: int
+    reply: futures.Future[tuple[str, Any]] = field(default_factory=futures.Future)
     is_wanted: bool = True
 
 
@@ -74,9 +72,7 @@ class Link:
         self._process, self._lock = os.getpid(), threading.Lock()
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._overdue: _Job | None = None
-        from tvm.rpc import base  # before the clock starts
-
-        threading.Thread(target=self._serve, args=(base, host, port, key), daemon=True).start()
+        threading.Thread(target=self._serve, args=(host, port, key), daemon=True).start()
 
     @property
     def is_lost(self) -> bool:
@@ -88,16 +84,13 @@ class Link:
     def _has_answered_late(self) -> bool:
         return bool((job := self._overdue) and job.reply.done() and not job.reply.exception())
 
-    def _serve(self, base: Any, host: str, port: int, key: str) -> None:
-        session: native.Object | None = None
-        functions: dict[str, native.Object] = {}
+    def _serve(self, host: str, port: int, key: str) -> None:
+        client: Client | None = None
 
-        def ask(name: str, *arguments: str | bytes) -> str | bytes:
-            if name not in functions:
-                functions[name] = native.call(
-                    "ffi.ModuleGetFunction", session, PREFIX + name, False
-                )
-            return functions[name].read(*arguments)
+        def ask(name: str, *arguments: Any) -> tuple[str, Any]:
+            if not (client and client.has(PREFIX + name)):
+                raise DeviceError("it is a TVM server, but not `tvmsched serve`")
+            return client.call(PREFIX + name, *arguments)
 
         while not (self.is_closed and self._jobs.empty()):
             try:
@@ -107,26 +100,31 @@ class Link:
                     self.is_closed |= not self.users
                 continue
             try:
-                session = session or _open(base, host, port, key)
-                reply = ask(job.name, *job.arguments)
-                while reply == UNFINISHED:
+                client = client or (Client.from_tracker if key else Client)(host, port, key)
+                reply = ask(job.name, job.message, job.blobs, job.wanted)
+                while reply[0] == UNFINISHED:
                     reply = ask("wait" if job.is_wanted else "stop", json.dumps([[], "cpu"]))
                 job.reply.set_result(reply)
-            except (DeviceError, OSError, RuntimeError, ValueError) as error:
-                self.failure = _explained(error, is_open=session is not None), time.monotonic()
+            except (DeviceError, OSError, TypeError, ValueError) as error:
+                self.failure = _explained(error, is_open=client is not None), time.monotonic()
                 self._overdue = None
-                self.is_closed |= bool(functions)  # a new link may well work at once
+                # If it had worked, a new link may well work at once.
+                self.is_closed |= client is not None and isinstance(error, OSError)
                 job.reply.set_exception(DeviceError(self.failure[0]))
-                return
+                break
+        if client:
+            client.close()
 
-    def call(self, name: str, request: Any, blobs: Sequence[bytes], seconds: float) -> Any:
-        """Call a function of the server, which takes JSON and bytes and returns one of them."""
+    def call(
+        self, name: str, request: Any, seconds: float, blobs: Sequence[Any] = (), wanted: int = 0
+    ) -> Any:
+        """Call a function of the server on JSON and bytes. It gives JSON, or the bytes `wanted`."""
         if self._process != os.getpid():
             raise DeviceError("its connection belongs to the process that this one forked from")
         with self._lock:
             self._recover()
             released = [self.released.pop() for _ in range(len(self.released))]
-            job = _Job(name, (json.dumps([released, request]), *blobs))
+            job = _Job(name, json.dumps([released, request]), blobs, wanted)
             try:
                 self._jobs.put(job)
                 if not self._is_answered(job, time.monotonic() + seconds):
@@ -135,12 +133,11 @@ class Link:
                     raise DeviceError(why)
             finally:
                 job.is_wanted = False
-        if not isinstance(reply := job.reply.result(), str):
-            return reply
-        failure, answer = json.loads(reply)
+        text, data = job.reply.result()
+        failure, answer = json.loads(text)
         if failure:
             raise DeviceError(failure)
-        return answer
+        return data if wanted else answer
 
     def _is_answered(self, job: _Job, deadline: float) -> bool:
         while (left := deadline - time.monotonic()) > 0:
@@ -164,26 +161,11 @@ class Link:
             raise DeviceError(self.failure[0] if self.failure else "the connection was closed")
 
 
-def _open(base: Any, host: str, port: int, key: str) -> native.Object:
-    if not key:
-        return native.call("rpc.Connect", host, port, "", False)
-    with socket.create_connection((host, port)) as tracker:
-        tracker.sendall(magic := struct.pack("<i", base.RPC_TRACKER_MAGIC))
-        if base.recvall(tracker, len(magic)) == magic:
-            for _ in range(_MOST_OFFERS):
-                base.sendjson(tracker, [base.TrackerCode.REQUEST, key, "", 1])
-                _, server = base.recvjson(tracker)
-                with contextlib.suppress(native.NativeError):
-                    return native.call("rpc.Connect", *server, False)
-    raise DeviceError("the tracker gave no server")
-
-
 def _explained(error: Exception, *, is_open: bool) -> str:
     if not is_open:
         return "it refused the connection: start `tvmsched serve` there"
-    if "ModuleGetFunction gave nothing" in str(error):
-        return "it is a TVM server, but not `tvmsched serve`"
-    return f"the connection was lost ({reason(error)})"
+    is_ours = isinstance(error, DeviceError)
+    return str(error) if is_ours else f"the connection was lost ({reason(error)})"
 
 
 _opening = threading.RLock()
@@ -217,7 +199,7 @@ def connect(
             link = _links[address]
             user = link.users[device] = link.users.get(device) or make(link)
         try:
-            return user, link.call("describe", device, (), min(timeout(), _MOST_CONNECT_SECONDS))
+            return user, link.call("describe", device, min(timeout(), _MOST_CONNECT_SECONDS))
         except DeviceError:
             if is_new or not link.is_closed:
                 raise

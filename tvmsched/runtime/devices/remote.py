@@ -19,7 +19,7 @@ from tvmsched.runtime.formats import build
 from tvmsched.runtime.plan import Kernel
 
 _SERVER = re.compile(r"([^\s/:]+):(\d{1,5})(?:/([^\s/:]+))?")
-# Each call has to finish within the timeout. TVM's remote tensors are no faster than its bytes.
+# Each call has to finish within the timeout.
 _CHUNK = 1 << 20
 _timing = threading.local()
 
@@ -135,10 +135,10 @@ class _Stream(Stream):
     def is_stale(self) -> bool:
         return self.link.is_lost
 
-    def _call(self, what: str, name: str, *args: Any, blobs: Sequence[bytes] = ()) -> Any:
+    def _call(self, what: str, name: str, *args: Any, **data: Any) -> Any:
         try:
             request = [str(self._device.local), *_encoded(args, self.link)]
-            return self.link.call(name, request, blobs, connection.timeout())
+            return self.link.call(name, request, connection.timeout(), **data)
         except DeviceError as error:
             raise DeviceError(f"{self._device} cannot {what}: {error}") from None
 
@@ -147,7 +147,7 @@ class _Stream(Stream):
 
     def upload(self, target: Place, source: np.ndarray) -> None:
         for at in range(0, source.nbytes, _CHUNK):
-            data = source[at : at + _CHUNK].tobytes()
+            data = source[at : at + _CHUNK]
             self._call(
                 "copy", "upload", Place(target.memory, target.offset + at, len(data)), blobs=[data]
             )
@@ -155,10 +155,9 @@ class _Stream(Stream):
     def download(self, target: np.ndarray, source: Place) -> None:
         for at in range(0, target.nbytes, _CHUNK):
             part = target[at : at + _CHUNK]
-            data = self._call(
-                "copy", "download", Place(source.memory, source.offset + at, part.size)
-            )
-            part[:] = np.frombuffer(data, np.uint8)
+            place = Place(source.memory, source.offset + at, part.size)
+            # It is received apart, since a late answer must not be written into the caller's array.
+            part[:] = self._call("copy", "download", place, wanted=part.size)
 
     def copy(self, target: Place, source: Place) -> None:
         self._call("copy", "copy", target, source)

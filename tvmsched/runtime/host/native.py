@@ -20,8 +20,7 @@ from tvmsched.errors import DeviceError
 
 # TVMFFITypeIndex
 _NONE, INT, BOOL, FLOAT, TENSOR = 0, 1, 2, 3, 7
-_RAW_STRING, _BYTE_ARRAY, _SHORT_STRING, _SHORT_BYTES = 8, 9, 11, 12
-_FIRST_OBJECT, _STRING = 64, 65
+RAW_STRING, _BYTE_ARRAY, _FIRST_OBJECT = 8, 9, 64
 _OBJECT_HEADER_BYTES = 24
 
 
@@ -74,27 +73,12 @@ class Object:
         weakref.finalize(self, _library().TVMFFIObjectDecRef, handle).atexit = False
 
     def __call__(self, *args: Object | str | bytes | int | None) -> Object | None:
-        result = self._call(args)
-        return Object(result.type, result.value, args) if result.type >= _FIRST_OBJECT else None
-
-    def read(self, *args: str | bytes) -> str | bytes:
-        """Call a function that returns a string or bytes."""
-        result = self._call(args)
-        if result.type in (_SHORT_STRING, _SHORT_BYTES):
-            data = struct.pack("q", result.value)[: result.padding]
-        else:
-            span = (c_size_t * 2).from_address(result.value + _OBJECT_HEADER_BYTES)
-            data = ctypes.string_at(*span)
-            _library().TVMFFIObjectDecRef(result.value)
-        return data.decode() if result.type in (_SHORT_STRING, _STRING) else data
-
-    def _call(self, args: Sequence[Object | str | bytes | int | None]) -> _Any:
         borrowed: list[object] = []
         packed = (_Any * len(args))(*(_Any(*_pack(arg, borrowed)) for arg in args))
         result = _Any()
         if _library().TVMFFIFunctionCall(self.handle, packed, len(args), byref(result)):
             raise last_error()
-        return result
+        return Object(result.type, result.value, args) if result.type >= _FIRST_OBJECT else None
 
 
 class IntegerCall:
@@ -149,7 +133,7 @@ def _pack(arg: Object | str | bytes | int | None, borrowed: list[object]) -> tup
         return _NONE, 0, 0
     if isinstance(arg, str):
         borrowed.append(text := ctypes.create_string_buffer(arg.encode()))
-        return _RAW_STRING, 0, ctypes.addressof(text)
+        return RAW_STRING, 0, ctypes.addressof(text)
     borrowed.append(view := _ByteArray(arg, len(arg)))
     return _BYTE_ARRAY, 0, ctypes.addressof(view)
 
