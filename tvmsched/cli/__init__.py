@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -35,6 +36,14 @@ def _pair(example: str, text: str) -> tuple[str, str]:
     if not (key and value):
         raise argparse.ArgumentTypeError(f"{text!r} is not like {example}")
     return key, value
+
+
+def _bound(text: str) -> tuple[str, int | range]:
+    name, sizes = _pair(example := "batch=8, batch=1:8 or height=32:1024:32", text)
+    if not re.fullmatch(r"\d+(:\d+(:0*[1-9]\d*)?)?", sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like {example}")
+    first, *rest = map(int, sizes.split(":"))
+    return name, range(first, rest[0] + 1, *rest[1:]) if rest else first
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -127,10 +136,30 @@ def _parser() -> argparse.ArgumentParser:
         help="write the outputs to FILE.npz, or the only one to FILE.npy",
     )
     added["compile"].add_argument(
-        "-o", "--output", type=Path, help="default: the model's path, ending in .tvms"
+        "-o",
+        "--output",
+        type=Path,
+        help="FILE.so is a library for C; default: the model's path, ending in .tvms",
     )
+    added["compile"].add_argument(
+        "--state",
+        type=functools.partial(_pair, "past.*=present.*"),
+        action="append",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="have an output become an input of a session's next call; may be repeated",
+    )
+    added["compile"].add_argument(
+        "--bound",
+        type=_bound,
+        action="append",
+        default=[],
+        metavar="NAME=[LEAST:]MOST[:STEP]",
+        help="the sizes that a library takes along a symbolic dimension; may be repeated",
+    )
+    added["compile"].add_argument("--name", help="what a library's functions start with")
     added["plan"].add_argument("-o", "--output", type=Path, help="write a placement file to edit")
-    added["plan"].add_argument("--picture", type=Path, help="draw it to FILE.svg or FILE.dot")
+    added["plan"].add_argument("--picture", type=Path, help="draw it to FILE.html, .svg or .dot")
     added["plan"].add_argument(
         "--save-costs", type=Path, metavar="FILE", help="write its cost table"
     )

@@ -157,16 +157,24 @@ def _spare_model(options: Namespace, path: Path) -> None:
 
 
 def compile_(options: Namespace) -> None:
-    """Compile a model and save it as one file."""
+    """Compile a model and save it as one file, or as a library for C programs."""
     path = options.output or options.model.parent / f"{options.model.stem}.tvms"
     if options.output:
         _spare_model(options, path)
+    is_library = path.suffix.lower() == ".so"
+    if not is_library and (options.bound or options.name):
+        raise InputError("--bound and --name are for a library: give -o FILE.so")
     began = time.perf_counter()
-    model = _opened(options)
-    model.save(path)
+    model = _opened(options, **({"state": dict(options.state)} if options.state else {}))
+    if is_library:
+        model.export_library(path, bounds=dict(options.bound), name=options.name)
+    else:
+        model.save(path)
     seconds, size = time.perf_counter() - began, path.stat().st_size
     free = [spec.name for spec in model.inputs if not spec.is_fixed]
     lines = [f"wrote {path} ({size / 1e6:.1f} MB) in {seconds:.1f} s"]
+    if is_library:
+        lines.append(f"wrote {path.with_suffix('.h')}")
     if free:
         lines.append(f"{', '.join(free)}: shapes are dynamic; --shape fixes them, for faster code")
     _report(options, {"file": str(path), "bytes": size, "seconds": seconds, "free": free}, *lines)

@@ -276,6 +276,23 @@ class Model:
             self._path()
         saved.save(destination, self._source, self._specialiser.plans())
 
+    def export_library(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        bounds: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        cc: str | None = None,
+    ) -> None:
+        """Write a shared library that needs neither Python nor TVM, and a C header beside it.
+
+        `bounds` gives each symbolic dimension its largest size, its least and largest, or a range.
+        The functions' names start with `name`, or else the file's. `cc` is the C compiler to use.
+        """
+        from tvmsched.model import export
+
+        export.write(as_path(path), self._source, self._specialiser, bounds, name, cc)
+
     def time_evaluator(
         self, number: int = 10, repeat: int = 3, min_repeat_ms: float = 0
     ) -> Callable[..., BenchmarkResult]:

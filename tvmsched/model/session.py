@@ -20,7 +20,6 @@ from tvmsched.runtime.execution.executor import Resources
 from tvmsched.runtime.execution.holdings import Held, OverBudgetError
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Result, layout, signature
-from tvmsched.runtime.plan.signature import Input, State
 
 Run = Callable[[Sequence[Tensor], Allocate], Mapping[str, Any]]
 """This runs the model on all its inputs, with state in stored order, and names the results."""
@@ -119,34 +118,15 @@ class Session:
             ) from None
 
     def _first(self, given: Mapping[str, Tensor]) -> dict[str, _Slot]:
-        """Return the first state. A symbolic size is that of the inputs, or else of their batch."""
-        shapes = self._shapes | {name: x.shape for name, x in given.items()}
-        known = [(x, shapes[x.name]) for x in self._source.inputs if x.name in shapes]
-        sizes: dict[Any, int] = dict(pair for x in known for pair in signature.named_sizes(*x))
-        batch = next(
-            (
-                shape[0]
-                for x, shape in known
-                if shape and not (x.shape and isinstance(x.shape[0], int))
-            ),
-            1,
-        )
+        """Return the first state: as it was given, or else zeros that suit the first inputs."""
+        known = self._shapes | {name: x.shape for name, x in given.items()}
+        shapes = signature.first_shapes(self._source.inputs, self._source.state, known)
 
-        def zeros(spec: Input, state: State) -> np.ndarray:
-            shape: list[Any] = [
-                size
-                if isinstance(size, int)
-                else sizes.get(size, 0 if axis == state.axis else batch)
-                for axis, size in enumerate(spec.shape or ())
-            ]
-            return np.zeros([shape[axis] for axis in state.order(len(shape))], spec.dtype)
+        def zeros(name: str) -> np.ndarray:
+            order = self._states[name].order(len(shapes[name]))
+            return np.zeros([shapes[name][axis] for axis in order], self._specs[name].dtype)
 
-        return {
-            name: _Slot(
-                self._initial[name] if name in self._initial else zeros(spec, self._states[name])
-            )
-            for name, spec in self._specs.items()
-        }
+        return {x: _Slot(self._initial[x] if x in self._initial else zeros(x)) for x in self._specs}
 
     def _step(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], where: arguments.Destinations
@@ -201,10 +181,7 @@ class Session:
             result.extends and spec.shape and not isinstance(spec.shape[state.axis or 0], int)
         )
         if not may_grow and (shape != slot.value.shape or result.dtype != spec.dtype):
-            order = np.argsort(state.order(len(shape)))
-            signature.check_state(
-                spec, Input(result.name, result.dtype, tuple(shape[i] for i in order))
-            )
+            signature.check_result(spec, state, result)
         size = math.prod(shape) * np.dtype(result.dtype).itemsize
         own, other = (slot.memory, None) if result.extends else (slot.spare, slot.memory)
         if slot.device != device or arrays.place_of(slot.value)[0].is_stale:

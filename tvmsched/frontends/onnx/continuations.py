@@ -28,9 +28,8 @@ def write(
         loops.append(loop)
         looped |= {result.name: result for result in results}
     later = [name for name in outputs if importer.awaits([name])]
-    continuation = Continuation(
-        loops, _Writer(importer).subgraph(importer.waiting, later, [], looped)
-    )
+    rest = _Writer(importer).subgraph(importer.waiting, later, [], looped)
+    continuation = Continuation(loops, rest, (*importer.loops, *importer.waiting)[0].proto.name)
     own = {x.name for loop in loops for x in loop.body.inputs[: 2 + len(loop.carried)]}
     needed = (x for x in continuation.reads if x not in own and x not in inputs and x not in looped)
     return list(dict.fromkeys([*(x for x in outputs if x not in later), *needed])), continuation

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,7 +29,10 @@ from tvmsched.runtime.plan import HOST, Plan, Result, Step, is_cpu, routing
 from tvmsched.runtime.plan.routing import Locations
 from tvmsched.runtime.plan.sizing import DRAW, ENTROPY, Values
 
-_SMALL_NANOSECONDS = 20_000
+SMALL_NANOSECONDS = 20_000
+"""A call that takes one core less than this is not worth waking helpers for."""
+WORK_PER_NANOSECOND = 60, 8, 20
+"""One core does about this much of each of the first three kinds of `Work`."""
 _ON_HOST = frozenset([np.ndarray])
 
 
@@ -258,8 +262,7 @@ def _begin_with(result: Any, source: Tensor) -> None:
 
 def _nanoseconds(step: Step, values: Values) -> float:
     """Return roughly how long one core would take over a step."""
-    contractions, others, moved = map(values, step.work[:3])
-    return contractions / 60 + others / 8 + moved / 20
+    return sum(map(operator.truediv, map(values, step.work), WORK_PER_NANOSECOND))
 
 
 def _is_small(plan: Plan, values: Values) -> bool:
@@ -268,6 +271,6 @@ def _is_small(plan: Plan, values: Values) -> bool:
     for step in plan.steps:
         nanoseconds += _nanoseconds(step, values)
         is_plain = is_cpu(step.device) and step.device == plan.steps[0].device and step.launches
-        if nanoseconds > _SMALL_NANOSECONDS or not is_plain:
+        if nanoseconds > SMALL_NANOSECONDS or not is_plain:
             return False
     return bool(plan.steps)

@@ -8,10 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import io
-import os
-import shutil
 import struct
-import subprocess
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -20,7 +17,7 @@ from typing import Any
 
 from schedules import hardware
 from tvmsched.errors import ModelError, reason
-from tvmsched.runtime.formats import archive
+from tvmsched.runtime.formats import archive, linker
 from tvmsched.runtime.formats.archive import scratch_folder
 from tvmsched.runtime.plan.sizes import Size
 
@@ -142,25 +139,15 @@ def _for_c(path: Path, codes: Sequence[Code], compiler: str | None) -> bytes:
     machines = {hardware.INSTRUCTION_SETS[code.isa].machine for code in codes}
     if len(machines) > 1:
         raise ModelError(f"{path} can't hold code for both {' and '.join(sorted(machines))}")
-    machine = machines.pop()
-    is_host = machine == hardware.host_machine()
-    compiler = compiler or (os.environ.get("CC", "cc") if is_host else f"{machine}-linux-gnu-gcc")
-    if not shutil.which(compiler):
-        raise ModelError(
-            f"linking {path} needs the C compiler {compiler!r}: install it, name another with cc=, "
-            "or export to .tvml, which needs none"
-        )
+    otherwise = "export to .tvml, which needs none"
+    link = linker.find(path, machines.pop(), compiler, otherwise)
     with scratch_folder() as folder:
         names = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for name, data in zip(names, objects, strict=True):
             name.write_bytes(data)
         linked = Path(folder, "linked")
         how = ["-shared", "-Wl,--no-as-needed", "-lm"] if suffix == ".so" else ["-r", "-nostdlib"]
-        done = subprocess.run(
-            [compiler, "-o", linked, *names, *how], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise ModelError(f"{compiler} cannot link {path}: {reason(OSError(done.stderr))}")
+        link(folder, "-o", linked, *names, *how)
         return linked.read_bytes()
 
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from tvmsched.errors import InputError
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 _ROOT = Path("/")
 # Each version of cgroups has a group's quota and its period in these files.
 _QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
@@ -80,6 +80,6 @@ def thread_count(threads: int | None) -> int:
     if threads is None:
         return min(len(set(map(_core_of, _allowed()))), usable_cores())
     is_integer = hasattr(threads, "__index__") and not isinstance(threads, bool)
-    if not is_integer or not 1 <= threads <= _MOST_THREADS:
-        raise InputError(f"threads must be a whole number, 1 to {_MOST_THREADS}, not {threads!r}")
+    if not is_integer or not 1 <= threads <= MOST_THREADS:
+        raise InputError(f"threads must be a whole number, 1 to {MOST_THREADS}, not {threads!r}")
     return operator.index(threads)

@@ -44,8 +44,9 @@ SHARES = 3 * LINE
 STREAM, LOAN = (1, 0), 4
 """An operator finds its pool in the stream of this device, the CPU: the address of LOAN words."""
 
-# How long helpers keep spinning after a call, in case another follows.
-_PATIENCE_NS = 2_000_000
+PATIENCE_NS = 2_000_000
+"""Helpers keep spinning this long after a call, in case another follows."""
+
 _demand = np.zeros(2 * LINE, np.int64)[LINE:]
 current_core: Callable[[], int | None] = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: None)
 
@@ -94,7 +95,7 @@ class _Pool:
     def _help(self, follow: native.Object, number: int, bell: threading.Lock) -> None:
         while bell.acquire():
             threads = len(self._bells) + 1
-            follow(self._address, number, threads, time.CLOCK_MONOTONIC, _PATIENCE_NS)
+            follow(self._address, number, threads, time.CLOCK_MONOTONIC, PATIENCE_NS)
 
     def _wake(self) -> None:
         if self._helpers and (core := current_core()) != self._avoided:

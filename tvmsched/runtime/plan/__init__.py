@@ -187,7 +187,10 @@ class Check:
             raise (BadIndexError if self.fault == OUT_OF_RANGE else InputError)(self.about(value))
 
     def about(self, value: int) -> str:
-        return f"{self.fault.format(value=value, size=self.high + 1)}, at {self.where}"
+        return self.about_any(value, self.high + 1)
+
+    def about_any(self, value: object, size: object) -> str:
+        return f"{self.fault.format(value=value, size=size)}, at {self.where}"
 
 
 class Optimiser(Protocol):

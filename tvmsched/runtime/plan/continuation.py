@@ -57,6 +57,8 @@ class Loop:
 class Continuation:
     loops: Sequence[Loop]
     rest: Subgraph
+    first: str = ""
+    """This is the first node that had to wait for a value."""
 
     @functools.cached_property
     def reads(self) -> dict[str, bool]:
@@ -75,4 +77,4 @@ class Continuation:
             return Subgraph(entry["key"], entry["program"], [Operand(*x) for x in fields])  # type: ignore[arg-type]
 
         loops = [Loop(**x | {"body": subgraph(x["body"])}) for x in content["loops"]]
-        return Continuation(loops, subgraph(content["rest"]))
+        return Continuation(loops, subgraph(content["rest"]), content["first"])

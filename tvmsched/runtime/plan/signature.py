@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvmsched.errors import InputError
-from tvmsched.runtime.plan import Plan, Shape
+from tvmsched.runtime.plan import Plan, Result, Shape
 from tvmsched.runtime.plan.continuation import Subgraph
 from tvmsched.runtime.plan.sizing import Values
 
 Dimension = int | str | None
 OPTIONAL, SEQUENCE = "optional", "sequence"
+LIKELY_SIZES = 128, 224, 16, 1
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,29 @@ def as_stored(inputs: Sequence[Input], states: Sequence[State]) -> list[Input]:
     ]
 
 
+def first_shapes(
+    inputs: Sequence[Input], states: Sequence[State], shapes: Mapping[str, Sequence[Any]]
+) -> dict[str, list[Any]]:
+    """Return the shape that each state starts with, given those of the other inputs.
+
+    A symbolic dimension is that of the same name there, or 0 if it grows, or else their batch.
+    """
+    known = [(x, tuple(shapes[x.name])) for x in inputs if x.name in shapes]
+    sizes: dict[Any, Any] = dict(pair for x in known for pair in named_sizes(*x))
+    batches = (y[0] for x, y in known if y and not (x.shape and isinstance(x.shape[0], int)))
+    batch, growing = next(batches, 1), {state.input: state.axis for state in states}
+    return {
+        x.name: [
+            size
+            if isinstance(size, int)
+            else sizes.get(size, 0 if axis == growing[x.name] else batch)
+            for axis, size in enumerate(x.shape or ())
+        ]
+        for x in inputs
+        if x.name in growing
+    }
+
+
 def check_state(before: Input, after: Input) -> None:
     """Refuse an output that can't become an input, as far as their types are known."""
     pairs = zip(before.shape or (), after.shape or (), strict=False)
@@ -122,6 +146,12 @@ def check_state(before: Input, after: Input) -> None:
             f"the output {after.name!r} is {after}, so it can't be the state of the input "
             f"{before.name!r}, which is {before}: pair them otherwise in state="
         )
+
+
+def check_result(spec: Input, state: State, result: Result) -> None:
+    """Refuse a plan's result, which is in stored order, if it can't become this state."""
+    shape = (result.shape[i] for i in np.argsort(state.order(len(result.shape))))
+    check_state(spec, Input(result.name, result.dtype, tuple(shape)))
 
 
 def unknown_name(name: object, known: Sequence[str], what: str = "input") -> InputError:
@@ -187,7 +217,7 @@ def likely_shapes(
     # A name that any input uses for its first axis is a batch size everywhere.
     sizes = dict(pair for spec in inputs for pair in named_sizes(spec, (1,)))
     sizes.update(pair for x in inputs for pair in named_sizes(x, given.get(x.name, ())))
-    for free in (128, 224, 16, 1):
+    for free in LIKELY_SIZES:
         yield tuple(
             given[spec.name]
             if spec.name in given

@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Size = Any
+Operations = Mapping[str, Callable[[Any, Any], Any]]
+"""These compute with integers, or with what stands for them, such as arrays."""
 
 
 def _truncated(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-OPERATIONS: dict[str, Callable[[int, int], int]] = {
+OPERATIONS: Operations = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -26,8 +28,10 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def evaluate(size: Size, variables: Mapping[str, Any]) -> Any:
+def evaluate(size: Size, variables: Mapping[str, Any], operations: Operations = OPERATIONS) -> Any:
     if isinstance(size, list):
-        operation, a, b = size
-        return OPERATIONS[operation](evaluate(a, variables), evaluate(b, variables))
+        name, a, b = size
+        return operations[name](
+            evaluate(a, variables, operations), evaluate(b, variables, operations)
+        )
     return variables[size] if isinstance(size, str) else size

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from tvmsched.runtime.plan.sizes import Size, evaluate
+from tvmsched.runtime.plan.sizes import OPERATIONS, Operations, Size, evaluate
 
 ENTROPY, DRAW = "entropy", "draw"
 """Random operators find these among the sizes: a random number, and a count of their runs."""
@@ -15,12 +16,17 @@ ENTROPY, DRAW = "entropy", "draw"
 class Values(dict[str, int]):
     """These are the sizes of one call. Each is worked out when it is first needed."""
 
-    def __init__(self, formulas: Mapping[str, Size], given: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        formulas: Mapping[str, Size],
+        given: Mapping[str, int],
+        operations: Operations = OPERATIONS,
+    ) -> None:
         super().__init__(given)
-        self.formulas = formulas
+        self.formulas, self.operations = formulas, operations
 
     def __missing__(self, name: str) -> int:
-        self[name] = evaluate(self.formulas[name], self)
+        self[name] = evaluate(self.formulas[name], self, self.operations)
         return self[name]
 
     def __call__(self, size: Size) -> int:
@@ -37,17 +43,27 @@ class Sizing:
     table: Sequence[str] = ()
     """Kernels read these sizes from a table."""
 
-    def match(self, numbers: Sequence[int]) -> Values | None:
-        values = Values(self.formulas, {ENTROPY: 1, DRAW: 1})
-        if len(numbers) != len(self.pattern):
-            return None
+    def blank(self, operations: Operations = OPERATIONS) -> Values:
+        """Return values for `conditions` to name a call's numbers in."""
+        return Values(self.formulas, {ENTROPY: 1, DRAW: 1}, operations)
+
+    def conditions(self, numbers: Sequence[Any], values: Values) -> Iterator[tuple[str, Any, Any]]:
+        """Yield the comparisons that a call's numbers must pass, and name the numbers in `values`.
+
+        They come in order, so that a divisor is tested before what is divided by it.
+        """
         for due, number in zip(self.pattern, numbers, strict=True):
             if isinstance(due, str):
-                number = -number if due[0] == "-" else number
-                if number < 1 or values.setdefault(due.lstrip("-"), number) != number:
-                    return None
-            elif due != number:
-                return None
-        # In their order, so that a divisor is tested before what is divided by it.
-        holds = (getattr(operator, how)(evaluate(x, values), 0) for how, x in self.guards)
-        return values if all(holds) else None
+                number = values.operations["Sub"](0, number) if due[0] == "-" else number
+                yield "ge", number, 1
+                due = values.setdefault(due.lstrip("-"), number)
+            if due is not number:
+                yield "eq", number, due
+        for how, size in self.guards:
+            yield how, evaluate(size, values, values.operations), 0
+
+    def match(self, numbers: Sequence[int]) -> Values | None:
+        if len(numbers) != len(self.pattern):
+            return None
+        conditions = self.conditions(numbers, values := self.blank())
+        return values if all(getattr(operator, how)(a, b) for how, a, b in conditions) else None
