@@ -14,14 +14,14 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 import tvmsched as ts
 from benchmarks import peers
-from benchmarks.models import MODELS, QUANTISED, Feed, add_arguments, chosen
+from benchmarks.models import FOLDER, MODELS, QUANTISED, Feed, add_arguments, chosen
 from tvmsched import cli
 from tvmsched.runtime.devices.cpu import UNOPTIMISED_RUNS
 from tvmsched.runtime.host import cpu
@@ -77,6 +77,18 @@ def error_of(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> f
 
 def compiler(path: Path, feed: Feed) -> Callable[..., ts.Model]:
     return functools.partial(ts.compile, path, shapes={name: x.shape for name, x in feed.items()})
+
+
+def run_parts(about: str | None, parts: Mapping[str, Callable[[Path], None]]) -> None:
+    """Run those of a benchmark's parts that the command line names, given the models' folder."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep the models")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"no part {min(unknown)!r}: choose from {', '.join(parts)}")
+    for name in options.parts or parts:
+        parts[name](options.folder)
 
 
 def _quantised_errors(model: ts.Model, path: Path, feed: Feed) -> tuple[float, float]:

@@ -5,7 +5,6 @@ python -m benchmarks.runtime [loop] [memory] [session]
 
 from __future__ import annotations
 
-import argparse
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,10 +15,10 @@ import onnx.parser
 
 import tvmsched as ts
 from benchmarks import exports
-from benchmarks.models import FOLDER, Feed, tokens
+from benchmarks.models import Feed, tokens
 from benchmarks.peers import session_for
 from benchmarks.real import PROMPT, generate
-from benchmarks.run import check, compared
+from benchmarks.run import check, compared, run_parts
 
 _STEPS, _TOKENS = 5000, 32
 _LOOP = """
@@ -117,16 +116,8 @@ def _session(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"loop": _loop, "memory": _memory, "session": _session}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="default: all")
-    parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep the models")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - parts.keys():
-        parser.error(f"no part {min(unknown)!r}: choose from {', '.join(parts)}")
     print("A comparison has ONNX Runtime's time on the CPU, ours, and the ratio of the two.")
-    for name in options.parts or parts:
-        parts[name](options.folder)
+    run_parts(__doc__, {"loop": _loop, "memory": _memory, "session": _session})
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ CLASSIC = """
 # Users get these from calls, and have no need of their names.
 RETURNED = {
     "model.placement": "tvmsched.partition.placement.Placement",
-    "model.placement[i]": "tvmsched.partition.placement.PlacedStep",
+    "model.placement[i]": "tvmsched.partition.steps.PlacedStep",
     "model.profile()": "tvmsched.model.profile.Profile",
     "model.session()": "tvmsched.model.session.Session",
     "model.inputs[i]": "tvmsched.runtime.plan.signature.Input",

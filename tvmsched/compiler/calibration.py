@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 import statistics
 import time
@@ -118,22 +117,14 @@ class Calibrator:
         A probe's times are the least that are seen, since its figures serve every later model.
         """
         fallback, quantile = (None, 0.0) if is_probe else (HOST, _QUANTILE)
-        request, stored = (
-            Request((device,), fallback=fallback, precision=source.request.precision),
-            signature.as_stored(source.inputs, source.state),
-        )
+        request = Request((device,), fallback=fallback, precision=source.request.precision)
         threads = self._machine.threads(device if is_cpu(device) else HOST)
         constraints, call = (
             Constraints(request, source.nodes, threads),
             CallSignature(tuple(shapes)),
         )
         runner = Specialiser(source, constraints, driver.compiler(source), is_quiet=True)
-        for integer in (1, 0):
-            arrays = [signature.made_up(x, s, integer) for x, s in zip(stored, shapes, strict=True)]
-            with contextlib.suppress(InputError):
-                runner.run(call, arrays)
-                break
-        else:
+        if (arrays := runner.made_up(call)) is None:
             raise InputError("measure=True found no inputs that the model accepts: leave it off")
         runner.wait()
         if not is_probe:  # a probe is on the way to a first answer

@@ -35,4 +35,4 @@ def load(
     reader = (
         gguf_file if path.is_file() else genai if (path / genai.CONFIG).exists() else checkpoint
     )
-    return LanguageModel(reader.read(path, weights), options)
+    return LanguageModel(os.fsdecode(model), reader.read(path, weights), options)

@@ -37,7 +37,9 @@ _BYTES_IN_FLIGHT, _SHARE = 12, 8
 class LanguageModel:
     """A language model is compiled code, weights and a tokenizer. Get one from `llm.load`."""
 
-    def __init__(self, description: graph.Description, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, description: graph.Description, options: Mapping[str, Any]
+    ) -> None:
         self._context, self._tokens, options = (
             description.context,
             description.tokens,
@@ -62,7 +64,7 @@ class LanguageModel:
         self._chunk = min(chunk, self.context)
         decoding = Decoding(graph.TOKENS, self._chunk, (graph.ROWS, graph.ROOM), self.context)
         self._model = api.prepare(
-            replace(source, request=asked, decoding=decoding), (), None, threads
+            replace(source, name=name, request=asked, decoding=decoding), (), None, threads
         )
         self._room = self._chunk
         memory.trim()

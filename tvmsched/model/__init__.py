@@ -35,7 +35,7 @@ from tvmsched.runtime.plan.signature import CallSignature, Container, Input
 if TYPE_CHECKING:
     from tvm.runtime.module import BenchmarkResult
 
-_PROFILE_RUNS = 11
+_PROFILE_RUNS, _PAGE_RUNS = 11, 3
 # Each set of defaults that calls give in place of the file's has a model of its own.
 _MOST_OVERRIDINGS = 4
 
@@ -67,6 +67,7 @@ class Model:
         self._machine, self._threads = specialiser.constraints.machine, threads
         self._declared, self._stored = declared, signature.as_stored(source.inputs, source.state)
         self._latest: Path = {}
+        self._profiled: tuple[Plan, Sequence[float]] | None = None
         if all(spec.is_fixed for spec in source.inputs):
             self._latest = {
                 (call := CallSignature(next(signature.likely_shapes(self._stored)))): None
@@ -155,7 +156,25 @@ class Model:
             raise DeviceError(f"cannot measure {device}: {error}") from None
 
     def _placement(self, plan: Plan) -> Placement:
-        return Placement(plan, self._source, self._specialiser.constraints, self._speed)
+        measure = functools.partial(self._measured, plan.input_shapes)
+        return Placement(plan, self._source, self._specialiser.constraints, self._speed, measure)
+
+    def _measured(self, shapes: Sequence[Shape]) -> tuple[Plan, Sequence[float], str]:
+        """Time the steps for inputs of these shapes, unless the latest profile has."""
+        if self._profiled and self._profiled[0].input_shapes == shapes:
+            return *self._profiled, "Measured times are those of the latest profile."
+        call, runner = CallSignature(tuple(shapes)), self._specialiser
+        may_not_end = any(node.operator == "Loop" for node in self._source.nodes)
+        if may_not_end or (inputs := runner.made_up(call)) is None:
+            raise InputError("inputs can't be made up for this model, so call model.profile first")
+        plan, seconds, _ = runner.timed(
+            lambda spans: runner.run(call, inputs, spans=spans)[1], _PAGE_RUNS
+        )
+        return (
+            plan,
+            seconds,
+            f"Measured times are medians of {_PAGE_RUNS} runs on made-up inputs.",
+        )
 
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
@@ -222,6 +241,12 @@ class Model:
     ) -> list[Any]:
         results, self._latest = self._specialiser.run(call, inputs, allocate, spans, turns)
         return results
+
+    @property
+    def _was_small(self) -> bool:
+        """Return whether the latest call was one plan, of too little work to wake helpers for."""
+        ready = len(self._latest) == 1 and self._specialiser.ready.get(*self._latest)
+        return bool(ready and ready.is_small)
 
     def _named(
         self, inputs: Sequence[Tensor], allocate: Allocate, spans: Any = None
@@ -318,6 +343,7 @@ class Model:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel and copy in its place in the model: the median of several runs."""
         plan, seconds, spans = self._timed(args, kwargs, _PROFILE_RUNS)
+        self._profiled = plan, seconds
         return Profile(self._placement(plan), seconds, spans)
 
     def _timed(

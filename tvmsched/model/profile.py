@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 from tvmsched.partition import files
-from tvmsched.partition.picture import printable
 from tvmsched.partition.placement import Placement
 from tvmsched.runtime.execution.binding import Span
 
@@ -57,11 +56,13 @@ class Profile(Sequence[KernelTime]):
         return len(self._kernels)
 
     def __repr__(self) -> str:
+        from tvmsched.partition import table  # it imports rich
+
         lines = [f"{'ms':>9} {'share':>6} {'GFLOP/s':>8}  {'device':9} nodes"]
         for kernel in sorted(self, key=lambda kernel: -kernel.seconds):
             figures = f"{kernel.seconds * 1e3:9.3f} {kernel.share:6.1%} {kernel.gflops:8.1f}"
-            names = ", ".join(map(printable, kernel.nodes)) or "(copy)"
-            lines.append(f"{figures}  {kernel.device:9} {names}")
+            start = f"{figures}  {kernel.device:9} "
+            lines.append(start + table.names(kernel.nodes, table.WIDTH - len(start)))
         total = sum(kernel.seconds for kernel in self)
         return "\n".join([*lines, f"{total * 1e3:9.3f} in {len(self)} steps"])
 

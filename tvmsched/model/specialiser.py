@@ -40,7 +40,7 @@ from tvmsched.runtime.plan import (
 from tvmsched.runtime.plan.continuation import Continuation, Subgraph
 from tvmsched.runtime.plan.joined import joined
 from tvmsched.runtime.plan.routing import Locations
-from tvmsched.runtime.plan.signature import CallSignature
+from tvmsched.runtime.plan.signature import CallSignature, as_stored, made_up
 from tvmsched.runtime.plan.sizing import Values
 
 T = TypeVar("T")
@@ -209,6 +209,16 @@ class Specialiser:
             locations = None if intended else path[call]
             plans.append(routing.routed(plan, locations or routing.resident(plan)).at(values))
         return joined(plans, self._source.outputs)
+
+    def made_up(self, call: CallSignature) -> list[np.ndarray] | None:
+        """Return inputs that the model has taken for this call, or None if it takes none tried."""
+        specs = as_stored(self._source.inputs, self._source.state)
+        for integer in (1, 0):  # ones keep a mask open, and zeros index anything
+            arrays = [made_up(*x, integer) for x in zip(specs, call.shapes, strict=True)]
+            with contextlib.suppress(InputError):
+                self.run(call, arrays)
+                return arrays
+        return None
 
     def timed(
         self,

@@ -70,7 +70,7 @@ class InferenceSession:
         InferenceSession.set_providers(self, providers, provider_options)
         self._order = tuple(x.name for x in self._compiled.inputs)
         self._input_names = (*self._order, *(x.name for x in source.defaults))
-        self._output_names = list(self._compiled.output_names)
+        self._output_names = {x: i for i, x in enumerate(self._compiled.output_names)}
 
     def _read(self) -> tuple[saved.Source, Sequence[Plan]]:
         path, given = self._model_path, self._sess_options
@@ -162,9 +162,15 @@ class InferenceSession:
         return self._call(self._outputs_of, output_names, input_feed, run_options)
 
     def _outputs_of(self, names: Sequence[str] | None, feed: dict[str, Any]) -> list[Any]:
-        if names and names != self._output_names:
-            return self._compiled.run(feed, outputs=names)
-        return self._compiled(**feed)
+        model = self._compiled
+        if not names:
+            return model(**feed)
+        known, wanted = self._output_names, {*names}
+        # Skipping the other outputs' kernels costs more than a small model does.
+        if wanted == known.keys() or (model._was_small and wanted <= known.keys()):
+            results = model(**feed)
+            return [results[known[name]] for name in names]
+        return model.run(feed, outputs=names)
 
     def _call(
         self,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import html
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tvmsched.partition.steps import printable
 from tvmsched.runtime.formats.saved import Source
 from tvmsched.runtime.plan import Plan
 
@@ -24,10 +25,6 @@ class Box:
     device: str | None = None
     reads: Sequence[int] = ()
     is_copy: bool = False
-
-
-def printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
 
 
 def boxes(plan: Plan, source: Source) -> list[Box]:
@@ -52,9 +49,8 @@ def boxes(plan: Plan, source: Source) -> list[Box]:
     return found
 
 
-def _colours(drawn: Sequence[Box]) -> dict[str, str]:
-    names = sorted({box.device for box in drawn if box.device})
-    return dict(zip(names, itertools.cycle(_COLOURS), strict=False))
+def colours_of(devices: Iterable[str | None]) -> dict[str, str]:
+    return dict(zip(sorted({*filter(None, devices)}), itertools.cycle(_COLOURS), strict=False))
 
 
 def _short(text: str) -> str:
@@ -66,7 +62,7 @@ def dot(drawn: Sequence[Box]) -> str:
         escaped = (x.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in lines)
         return '"' + "\\n".join(escaped) + '"'
 
-    colours = _colours(drawn)
+    colours = colours_of(box.device for box in drawn)
     lines = ["digraph placement {", '  node [shape=box, style=filled, fontname="sans-serif"];']
     for number, box in enumerate(drawn):
         label = quoted(box.title, *box.detail.split(", "), *filter(None, [box.device]))
@@ -79,7 +75,7 @@ def dot(drawn: Sequence[Box]) -> str:
 
 
 def svg(drawn: Sequence[Box]) -> str:
-    colours = _colours(drawn)
+    colours = colours_of(box.device for box in drawn)
     columns = {name: _GUTTER + i * (_WIDTH + _GUTTER) for i, name in enumerate(colours)}
     corners = [
         (columns.get(box.device or "", _GUTTER), (row + 1) * _ROW) for row, box in enumerate(drawn)

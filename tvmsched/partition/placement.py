@@ -2,63 +2,39 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import overload
 
-from tvmsched.errors import InputError
-from tvmsched.partition import costs, files, overlap, picture
+from tvmsched.errors import Error, InputError
+from tvmsched.partition import costs, files, overlap, page, picture, steps
 from tvmsched.partition.placer import Constraints
-from tvmsched.runtime import devices
-from tvmsched.runtime.devices.base import Device
+from tvmsched.partition.steps import PlacedStep
 from tvmsched.runtime.execution.binding import Span
 from tvmsched.runtime.formats import archive
 from tvmsched.runtime.formats.saved import Source
-from tvmsched.runtime.plan import Plan, Step, timeline
+from tvmsched.runtime.plan import Plan, timeline
 
-
-@dataclass(frozen=True)
-class PlacedStep:
-    """A placed step is a fused kernel, or a copy to `device`, which has no nodes."""
-
-    nodes: tuple[str, ...]
-    operators: tuple[str, ...]
-    device: Device
-    reason: str
-    bytes_copied: int
-    _estimate: Callable[[], float] = field(repr=False, compare=False)
-
-    @property
-    def seconds(self) -> float:
-        """Predict the step's time. The first time that this is asked, the device is measured."""
-        return self._estimate()
-
-
-def _placed(plan: Plan, step: Step, speeds: costs.Speeds) -> PlacedStep:
-    why = step.reason
-    if step.faults:
-        why = f"fallback: {'; '.join(dict.fromkeys(plan.faults[i].why for i in step.faults))}"
-    return PlacedStep(
-        tuple(origin.name for origin in step.origins),
-        tuple(origin.operator for origin in step.origins),
-        devices.device(step.device),
-        why,
-        plan.buffers[step.copy[0]].size if step.copy else 0,
-        functools.partial(costs.seconds_of, plan, step, speeds),
-    )
+Measure = Callable[[], tuple[Plan, Sequence[float], str]]
+"""This times a plan like the placement's, and says on what inputs. It may raise an Error."""
 
 
 class Placement(Sequence[PlacedStep]):
     """A placement has the steps in the order that they start. It prints as a table."""
 
     def __init__(
-        self, plan: Plan, source: Source, constraints: Constraints, speeds: costs.Speeds
+        self,
+        plan: Plan,
+        source: Source,
+        constraints: Constraints,
+        speeds: costs.Speeds,
+        measure: Measure,
     ) -> None:
         self._plan, self._source, self._machine = plan, source, constraints.machine
         self._pinned = {node: device for node, (_, device) in constraints.pins.items()}
-        self._steps = tuple(_placed(plan, step, speeds) for step in plan.steps)
+        self._measure, self._budgets = measure, constraints.request.budgets
+        self._steps = tuple(steps.placed(plan, step, speeds) for step in plan.steps)
 
     @overload
     def __getitem__(self, position: int) -> PlacedStep: ...
@@ -107,30 +83,58 @@ class Placement(Sequence[PlacedStep]):
         files.write_pins(path, ((name, *entry) for name, entry in self._entries().items()))
 
     def draw(self, path: str | os.PathLike[str]) -> None:
-        """Write a picture of the graph, coloured by device: `.svg`, or `.dot` for Graphviz."""
+        """Write a page to read and search, `.html`; a picture, `.svg`; or `.dot` for Graphviz.
+
+        The page has the times of the model's latest profile, or else of a few runs made now.
+        """
         suffix = archive.as_path(path).suffix.lower()
-        if suffix not in picture.FORMATS:
-            raise InputError(f"cannot draw to {path}: its name must end in .svg or .dot")
-        files.write(path, picture.FORMATS[suffix](picture.boxes(self._plan, self._source)))
+        if suffix in (".html", ".htm"):
+            text = page.text(self._source.name, [x._section(k) for k, x in self._parts().items()])
+        elif suffix in picture.FORMATS:
+            text = picture.FORMATS[suffix](picture.boxes(self._plan, self._source))
+        else:
+            raise InputError(f"cannot draw to {path}: its name must end in .html, .svg or .dot")
+        files.write(path, text)
+
+    def _parts(self) -> dict[str, Placement]:
+        """Return the placements that a page shows, by their titles."""
+        return {"": self}
+
+    def _section(self, title: str) -> page.Section:
+        try:
+            timed, seconds, how = self._measure()
+            found = dict(zip(_identities(timed), seconds, strict=True))
+        except Error as error:
+            found, how = {}, f"Nothing was measured: {error}."
+        measured = list(map(found.get, _identities(self._plan)))
+        names = dict.fromkeys((*(x.device for x in self._plan.steps), *self._budgets))
+        needs = self._machine.held_by(self._plan, int, names)
+        memory = {name: (needs[name], self._budgets.get(name)) for name in names}
+        return page.Section(
+            title, self._plan, self._steps, measured, memory, [*self._summary(), how]
+        )
 
     def _repr_svg_(self) -> str:
         return picture.svg(picture.boxes(self._plan, self._source))
 
     def __repr__(self) -> str:
-        rows = [("step", "device", "ms", "copied", "reason", "nodes")]
-        for number, step in enumerate(self):
-            figures = f"{step.seconds * 1e3:.3f}", "" if step.nodes else f"{step.bytes_copied:,}"
-            names = ", ".join(map(picture.printable, step.nodes)) or "(copy)"
-            rows.append((str(number), str(step.device), *figures, step.reason, names))
-        a, b, c, d, e, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [
-            f"{r[0]:>{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]:{min(e, 40)}}  {r[5]}"
-            for r in rows
-        ]
+        from tvmsched.partition import table  # it imports rich
+
+        return table.wrapped([*table.steps(self._steps), *self._summary()])
+
+    def _summary(self) -> list[str]:
         copies = [step.bytes_copied for step in self if not step.nodes]
         total = f"{len(self) - len(copies)} kernels, {len(copies)} copies of {sum(copies):,} bytes"
         running = {node for step in self._plan.steps for node in step.origins}
         if idle := len(set(self._source.nodes) - running):
             total += f"; {idle} other nodes are constant, unused or do nothing, and need no device"
-        predicted = f"predicted: {costs.duration(self.seconds)} a call"
-        return "\n".join([*lines, total, predicted, *self._plan.remarks])
+        return [total, f"predicted: {costs.duration(self.seconds)} a call", *self._plan.remarks]
+
+
+def _identities(plan: Plan) -> Iterator[object]:
+    """Name each step so that it is found in another plan which has other copies, if it is there."""
+    seen = Counter[object]()
+    for step in plan.steps:
+        size = plan.buffers[step.copy[0]].size if step.copy else step.work
+        seen[key := (step.device, tuple(step.origins), size)] += 1
+        yield key, seen[key]

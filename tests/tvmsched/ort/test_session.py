@@ -59,6 +59,13 @@ def test_inputs_that_onnx_runtime_takes(change, data, feed):
     assert described(ours) == described(theirs)
 
 
+def test_some_outputs_of_a_large_model_skip_the_kernels_of_the_others(data, feed):
+    session, x = ort.InferenceSession(data), np.ones((1 << 18, 2), np.float32)
+    for _ in range(2):
+        assert_close(session.run(["q"], feed | {"x": x}), [2 * x])
+    assert not any("Add" in step.operators for step in session.get_model().placement)
+
+
 def test_sizes_keep_their_spelling_and_containers_their_types():
     text = """<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]>
     g (float[1, k] x, float[] any, seq(float[2]) s, optional(float[2]) o) => (y, t, has, r, m) {

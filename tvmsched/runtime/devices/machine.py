@@ -103,14 +103,17 @@ class Machine:
         self, plan: Plan, value: Callable[[Size], int], names: Iterable[str]
     ) -> dict[str, int]:
         """Return the bytes that one call of a plan holds on each of these devices."""
-        found: dict[str, int] = {}
-        for name in (name for name in names if name in self.devices):
-            if not found:
-                plan = routing.routed(plan, routing.resident(plan))
-                uses = timeline.uses(plan, self.processor)
-            arena = layout.arrange(plan, uses, value, name, self.limits(name))
-            found[name] = layout.footprint(plan, arena, value, name)
-        return found
+        if not (known := [name for name in names if name in self.devices]):
+            return {}
+        return self.held_by(routing.routed(plan, routing.resident(plan)), value, known)
+
+    def held_by(
+        self, plan: Plan, value: Callable[[Size], int], names: Iterable[str]
+    ) -> dict[str, int]:
+        """Return the footprints of a plan that is routed already."""
+        uses = timeline.uses(plan, self.processor)
+        arenas = {x: layout.arrange(plan, uses, value, x, self.limits(x)) for x in names}
+        return {x: layout.footprint(plan, arena, value, x) for x, arena in arenas.items()}
 
     @property
     def description(self) -> object:
