@@ -1,6 +1,7 @@
 """Lists every public name and signature. To record additions: python -m tests.surface"""
 
 import argparse
+import enum
 import importlib
 import inspect
 from pathlib import Path
@@ -10,6 +11,7 @@ from tvmsched import cli
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = """
     schedules topi_ext topi_ext.sparse tvmsched tvmsched.builder tvmsched.eager tvmsched.llm
+    tvmsched.onnx_backend tvmsched.ort tvmsched.ort.capi.onnxruntime_pybind11_state
     tvmsched.partition tvmsched.relay tvmsched.relay.annotation
     tvmsched.relay.backend.compile_engine
     tvmsched.relay.graph_executor tvmsched.relay.ir_pass tvmsched.relay.nn tvmsched.tc tvmsched.te
@@ -27,6 +29,7 @@ RETURNED = {
     "model.profile()": "tvmsched.model.profile.Profile",
     "model.session()": "tvmsched.model.session.Session",
     "model.inputs[i]": "tvmsched.runtime.plan.signature.Input",
+    "onnx_backend.prepare()": "tvmsched.onnx_backend.Prepared",
     "s[C]": "schedules.stages.stage.Stage",
     "solve()": "tvmsched.partition.solver.Solution",
     "sparse.array()": "topi_ext.sparse.CSRArray",
@@ -39,6 +42,7 @@ RETURNED = {
 _MADE_FOR_USERS = """
     Array Builder Computation Device Model Module Op Operator Report Result Schedule Shape
     Generation LanguageModel Placements Session
+    IOBinding ModelMetadata NodeArg OrtValue RunOptions SessionOptions
 """.split()
 
 
@@ -59,7 +63,7 @@ def _described(name, value):
     if not inspect.isclass(value):
         yield name + (_signature(value) if inspect.isfunction(value) and _is_ours(value) else "")
         return
-    is_made = value.__name__ in _MADE_FOR_USERS or issubclass(value, BaseException)
+    is_made = value.__name__ in _MADE_FOR_USERS or issubclass(value, BaseException | enum.Enum)
     yield name + (_signature(value) if _is_ours(value) and not is_made else "")
     yield from _members(name, value)
 

@@ -137,3 +137,26 @@ def test_the_compiler_itself(tmp_path):
     net, proto = small_cnn()
     onnx.save(proto, path := tmp_path / "model.onnx")
     assert_close(_run(path, "i8mm", net.feed), reference(proto, net.feed))
+
+
+def test_an_exported_library(tmp_path):
+    script = """
+import pathlib, sys
+import numpy as np
+import tvmsched as ts
+from tests.exported import Exported
+
+path = pathlib.Path(sys.argv[1])
+if not (library := path.with_suffix(".so")).exists():
+    ts.compile(path).export_library(library, cc="aarch64-linux-gnu-gcc")
+with Exported(library, 3) as session:
+    np.save(path.with_name("y.npy"), *session(np.load(path.with_name("x.npy"))))
+"""
+    net, proto = small_cnn()
+    onnx.save(proto, path := tmp_path / "cnn.onnx")
+    np.save(tmp_path / "x.npy", net.feed["image"])
+    command = [os.environ["ARM_PYTHON"], "-c", script, path]
+    subprocess.run(command, env=os.environ | {"QEMU_CPU": CPUS["i8mm"]}, check=True)
+    assert_close([np.load(tmp_path / "y.npy")], reference(proto, net.feed))
+    older = os.environ | {"QEMU_CPU": CPUS["sdot"]}
+    assert b"lacks I8MM" in subprocess.run(command, env=older, capture_output=True).stderr

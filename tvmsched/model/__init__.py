@@ -245,8 +245,8 @@ class Model:
     @property
     def _was_small(self) -> bool:
         """Return whether the latest call was one plan, of too little work to wake helpers for."""
-        ready = len(self._latest) == 1 and self._specialiser.ready.get(*self._latest)
-        return bool(ready and ready.is_small)
+        ready = [self._specialiser.ready.get(call) for call in self._latest]
+        return len(ready) == 1 and bool(ready[0] and ready[0].is_small)
 
     def _named(
         self, inputs: Sequence[Tensor], allocate: Allocate, spans: Any = None
