@@ -74,6 +74,15 @@ def test_two_answers_are_unoptimised_and_the_third_waits(tiered, levels, any_cpu
     np.testing.assert_array_equal([first, second], [third, third])
 
 
+def test_the_third_answer_waits_though_each_call_has_new_sizes(tiered, levels):
+    net, proto = small_cnn(batch="n")
+    model = ts.compile(proto)
+    for batch, due in ((2, {False}), (8, {False}), (32, {False, True})):
+        image = net.random(batch, 3, 32, 32)
+        assert_close(model(image), reference(proto, {"image": image}))
+        assert set(levels) == due
+
+
 @pytest.mark.parametrize("how", ["wait", "save", "profile", "time_evaluator"])
 def test_what_waits_leaves_optimised_code_in_the_cache(how, tiered, levels, compiles, tmp_path):
     net, proto = small_cnn(batch="n")
