@@ -83,6 +83,15 @@ def test_the_third_answer_waits_though_each_call_has_new_sizes(tiered, levels):
         assert set(levels) == due
 
 
+def test_packing_many_weights_alike_is_not_counted_as_calls(tiered, levels):
+    net = Net()
+    x = net.input((64, 64))
+    for _ in range(5):
+        x = net.MatMul(x, net.weight(64, 64))
+    net.check(x)
+    assert set(levels) == {False}
+
+
 @pytest.mark.parametrize("how", ["wait", "save", "profile", "time_evaluator"])
 def test_what_waits_leaves_optimised_code_in_the_cache(how, tiered, levels, compiles, tmp_path):
     net, proto = small_cnn(batch="n")

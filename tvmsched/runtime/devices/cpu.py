@@ -60,8 +60,6 @@ class Program:
         self.runner, self.is_operator = runner, kernels[0].arguments is not None
         self.step: native.Object | None = None
         self.optimiser, self._lock = optimiser, locks.Lock()
-        self.unoptimised_runs: dict[tuple[str, ...], int] = {}
-        """A table of these kernels has run so often. One that is made for new sizes counts on."""
         if not self.is_operator:
             self.functions = _linked({kernel.name: kernel.binaries[0] for kernel in kernels})
             return
@@ -103,8 +101,7 @@ class Table:
 
         self._held, self._threads = (calls, scratch), threads
         self._program: Program = next(call.program for call in calls if call.program)
-        self._runner, self._names = self._program.runner, tuple(call.name for call in calls)
-        self._runs = self._program.unoptimised_runs.get(self._names, 0)
+        self._runner, self._runs = self._program.runner, 0
         self._is_optimised = self._program.optimise(waits=False)
         self._scratch = scratch.size and place(scratch)[1], scratch.size // threads
         self._arguments = np.array([place(x) for call in calls for x in call.arguments], np.int64)
@@ -134,7 +131,7 @@ class Table:
 
     def __call__(self, arrays: Sequence[Memory], table: np.ndarray) -> None:
         if not self._is_optimised:
-            self._runs = self._program.unoptimised_runs[self._names] = self._runs + 1
+            self._runs += 1
             self._optimise(waits=self._runs > UNOPTIMISED_RUNS)
         on_host = (address(x) if isinstance(x, np.ndarray) else 0 for x in arrays)
         words = array.array("q", (0, address(table), *on_host))

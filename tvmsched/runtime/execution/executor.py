@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmsched.runtime.devices import arrays
+from tvmsched.runtime.devices import arrays, cpu
 from tvmsched.runtime.devices.arrays import Array, Tensor
 from tvmsched.runtime.devices.machine import Machine
 from tvmsched.runtime.execution.binding import Binding, Invocation, Span, Turns
@@ -89,6 +89,15 @@ class Executor:
         }
         self.on_host: Locations = (HOST,) * (len(plan.inputs) + len(plan.results))
         self._routed: dict[Locations, RoutedPlan] = {}
+        runs_here = any(is_cpu(step.device) and step.launches for step in plan.steps)
+        self._unoptimised = host.handle if plan.optimiser and runs_here else None
+        self._calls = itertools.count(1)
+
+    def count_call(self) -> None:
+        """Wait for optimised code once it is due, though new sizes keep bringing new tables."""
+        if (program := self._unoptimised) and next(self._calls) > cpu.UNOPTIMISED_RUNS:
+            program.optimise(waits=True)
+            self._unoptimised = None
 
     def check_sizes(self, values: Values) -> None:
         for device, most in self._largest.items():
@@ -217,6 +226,7 @@ class Specialisation:
 
     def start(self, locations: Locations, call: Invocation, awaited: Sequence[str] = ()) -> None:
         """Start the plan on arrays at these locations, and wait for the `awaited` devices."""
+        self.executor.count_call()
         workspace, fitting = self._workspaces.take(demand := self._demand(locations))
         try:
             binding = _bound(
