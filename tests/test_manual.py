@@ -6,8 +6,13 @@ from tests.manual import PAGES, blocks, run_page
 from tests.tvmsched.test_server import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvmsched.FallbackWarning")
-# PyTorch's page is run with its other tests.
-_WITH_CODE = [x for x in PAGES if blocks(x, "python") and x.stem not in ("pytorch", "remote")]
+# PyTorch's page is run with its other tests, and the README by ci/readme.py, on a real install.
+_WITH_CODE = [
+    x
+    for x in PAGES
+    if (blocks(x, "python") or "\ntvmsched " in "\n".join(["", *blocks(x, "sh")]))
+    and x.stem not in ("README", "pytorch", "remote")
+]
 
 
 @pytest.mark.requires_device("opencl")
