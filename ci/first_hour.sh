@@ -24,6 +24,6 @@ bare=(env -i PATH= HOME="$work" environment/bin/python)
 "${pip[@]}" install --no-compile "$(echo tvmsched-*.whl)[llm]"
 environment/bin/python "$checkout/ci/readme.py"
 "${pip[@]}" uninstall --yes tvmsched
-"${pip[@]}" install --no-compile "tvmsched[llm] @ git+file://$work/source"
+"${pip[@]}" install --no-compile "tvmsched[llm] @ git+file://localhost$work/source"
 "${bare[@]}" "$checkout/tutorials/operator_library.py"
 environment/bin/python "$checkout/ci/readme.py"
